@@ -1,0 +1,1 @@
+"""Train NeRF and DIVeR radiance fields through fused Triton kernels."""

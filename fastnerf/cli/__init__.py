@@ -1,0 +1,36 @@
+"""The `fastnerf` command. Each subcommand imports its work when called, so that --help starts at once."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import tyro
+
+from fastnerf.cli import editing, outputs, scenes, training
+from fastnerf.errors import UserError
+
+COMMANDS: dict[str, Callable[..., Any]] = (
+    training.COMMANDS | outputs.COMMANDS | scenes.COMMANDS | editing.COMMANDS
+)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    handler = logging.StreamHandler()
+    logger = logging.getLogger("fastnerf")
+    logger.handlers = [handler]
+    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    try:
+        tyro.extras.subcommand_cli_from_dict(
+            COMMANDS,
+            prog="fastnerf",
+            description="Turn posed images into a scene that renders from new views.",
+            args=arguments,
+            config=(tyro.conf.OmitArgPrefixes, tyro.conf.FlagCreatePairsOff),
+        )
+    except (UserError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,118 @@
+"""Every training setting, once. A field `batch_rays` is the flag `--batch-rays`."""
+
+import math
+from dataclasses import dataclass, fields
+from typing import Literal, get_args, get_origin
+
+from fastnerf.errors import UserError
+
+Precision = Literal["auto", "fp16", "bf16", "fp32"]
+Box = tuple[float, float, float, float, float, float]
+
+
+@dataclass(frozen=True)
+class SceneConfig:
+    """How to read a scene."""
+
+    downscale: int | None = None
+    """Divide the image size that the poses describe by this. By default it suits the device."""
+    space: Literal["auto", "bounded", "forward", "unbounded"] = "auto"
+    """An object in a box, a forward-facing capture or a walk-around; auto decides from the geometry."""
+    box: Box | None = None
+    """Bounds of the content in the scene's coordinates, lowest corner then highest. Implies bounded."""
+    background: Literal["auto", "white", "black"] = "auto"
+    """Colour behind transparent pixels and empty space; auto follows the layout."""
+    train_all: bool = False
+    """In a scene with no split of its own, train on every image, holding none out."""
+    train_views: int | None = None
+    """Train on this many views, evenly spaced."""
+    pixel_corners: bool = False
+    """Shoot rays through pixel corners, as NeRF's release does, instead of centres."""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if get_origin(field.type) is Literal and value not in get_args(field.type):
+                raise UserError(f"{flag(field.name)} must be one of {get_args(field.type)}, not {value!r}")
+            if field.name in LIMITS and value is not None:
+                low, high = LIMITS[field.name]
+                if not (isinstance(value, type(low) | int) and low <= value <= high):
+                    raise UserError(f"{flag(field.name)} must be from {low} to {high}, not {value!r}")
+        if self.box is not None:
+            box = tuple(map(float, self.box))
+            if len(box) != 6 or not all(0 < high - low < math.inf for low, high in zip(box, box[3:])):
+                raise UserError(f"--box takes the lowest corner and then the highest, not {box}")
+            object.__setattr__(self, "box", box)
+
+
+@dataclass(frozen=True)
+class Config(SceneConfig):
+    """How to train."""
+
+    method: Literal["nerf", "diver64", "diver32"] = "nerf"
+    """The model: NeRF's MLP, or DIVeR's voxels with a decoder 64 or 32 wide."""
+    recipe: Literal["fast", "paper"] = "fast"
+    """The quickest way to a good picture, or the paper's own."""
+    steps: int | None = None
+    """Train for this many steps."""
+    seconds: float | None = None
+    """Train for this long; the learning rate follows the clock. With --steps, the first to run out."""
+    batch_rays: int | None = None
+    """Rays a step. NeRF takes 4096 on a GPU and fewer on a CPU."""
+    device: str = "auto"
+    """auto, cpu, cuda or cuda:N."""
+    precision: Precision = "auto"
+    """Operands of matrix products. fp16 runs the Triton kernels; auto takes the fastest."""
+    seed: int = 0
+    """Seeds the weights and every batch."""
+
+    pos_freqs: int = 10
+    """NeRF: encoding frequencies for positions; 0 leaves the raw input."""
+    dir_freqs: int = 4
+    """NeRF: encoding frequencies for view directions."""
+    view_dirs: bool = True
+    """NeRF: let colour depend on the view direction."""
+    coarse_samples: int = 64
+    """NeRF, paper recipe: stratified samples a ray."""
+    fine_samples: int = 128
+    """NeRF, paper recipe: further samples for the fine network; 0 means one network."""
+
+    grid: int | None = None
+    """DIVeR: voxels along the box's longest side. By default it follows the image size."""
+    quantize: bool = False
+    """DIVeR: train features through tanh and store them as bytes."""
+    integrator: Literal["deterministic", "random"] = "deterministic"
+    """DIVeR: the exact mean over each chord, or a random sample of it."""
+    features: Literal["auto", "implicit", "explicit"] = "auto"
+    """DIVeR: only an MLP that generates the features, or only stored ones; auto follows the recipe."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        nerf = self.method == "nerf"
+        for names, applies, needs in (
+            (("pos_freqs", "dir_freqs", "view_dirs"), nerf, "--method nerf"),
+            (("coarse_samples", "fine_samples"), nerf and self.recipe == "paper", "NeRF's --recipe paper"),
+            (("grid", "quantize", "integrator", "features"), not nerf, "--method diver64 or diver32"),
+        ):
+            for name in names:
+                if not applies and getattr(self, name) != getattr(Config, name):
+                    raise UserError(f"{flag(name)} has an effect only with {needs}")
+
+
+LIMITS: dict[str, tuple[float, float]] = {
+    "downscale": (1, 1024),
+    "train_views": (1, 1_000_000),
+    "steps": (1, 1_000_000_000),
+    "seconds": (0.001, 1_000_000_000),
+    "batch_rays": (1, 262_144),
+    "seed": (0, 2**32 - 1),
+    "pos_freqs": (0, 16),
+    "dir_freqs": (0, 16),
+    "coarse_samples": (3, 1024),
+    "fine_samples": (0, 1024),
+    "grid": (4, 1024),
+}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

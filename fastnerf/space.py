@@ -1,0 +1,109 @@
+"""The space that a model lives in, and the way there from the scene's own coordinates.
+
+Model coordinates are `scale * rotation @ (x - centre)`, and then:
+
+- bounded: nothing more. The content lies in the box, about ±1.5.
+- forward: NeRF's normalised device coordinates. The mean camera sits at the origin and looks down -z, with
+  +y up. The plane z = -1 maps to z = -1 and infinity to z = 1.
+- unbounded: +z is up. Rays stay straight, and the model contracts each point beyond ±INNER into ±2 INNER.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Vector = tuple[float, float, float]
+INNER = 1.5
+
+
+class Rays(NamedTuple):
+    """Rays in model coordinates; each field is contiguous [R, 3] float32."""
+
+    origins: Tensor
+    directions: Tensor  # not normalised; outside forward space, `t` means what it does in the scene
+    views: Tensor  # the unit direction that colour depends on
+
+
+@dataclass(frozen=True)
+class Space:
+    kind: Literal["bounded", "forward", "unbounded"] = "bounded"
+    centre: Vector = (0.0, 0.0, 0.0)
+    rotation: tuple[Vector, Vector, Vector] = ((1.0, 0.0, 0.0), (0.0, 1.0, 0.0), (0.0, 0.0, 1.0))
+    scale: float = 1.0
+    lower: Vector = (-1.5, -1.5, -1.5)  # the box, in model coordinates: after NDC or contraction
+    upper: Vector = (1.5, 1.5, 1.5)
+    near: float = 2.0  # the content's depth from the cameras, in the scene's units
+    far: float = 6.0
+    ndc: tuple[float, float] = (1.0, 1.0)  # 2 f / width and 2 f / height
+    up: Vector = (0.0, 0.0, 1.0)  # in the scene's coordinates
+    background: Vector = (1.0, 1.0, 1.0)  # seen where a ray stops nowhere
+
+    def rays(self, origins: Tensor, directions: Tensor) -> Rays:  # [R, 3] each, in the scene's coordinates
+        origins, directions = self._aligned(origins, directions)
+        views = F.normalize(directions, dim=1, eps=1e-30)
+        if self.kind == "forward":
+            focal = constant(self.ndc, origins.device, origins.dtype)
+            start, slope = self._near_plane(origins, directions)
+            # A ray that does not point forward meets nothing: it is parked outside the box.
+            xy = torch.where(directions[:, 2:] < 0, origins[:, :2] + start * directions[:, :2], 1e3)
+            origins = F.pad(focal * xy, (0, 1), value=-1)
+            directions = F.pad(focal * (slope - xy), (0, 1), value=2)
+        return Rays(*(x.float().contiguous() for x in (origins, directions, views)))
+
+    def depth(
+        self,
+        origins: Tensor,  # [R, 3] in the scene's coordinates
+        directions: Tensor,  # [R, 3]
+        depth: Tensor,  # [R] sum of weight * t along the model's rays
+        opacity: Tensor,  # [R]
+    ) -> Tensor:  # [R] opacity * t along the scene's rays
+        if self.kind != "forward":
+            return depth
+        origins, directions = self._aligned(origins, directions)
+        t = (depth / opacity.clamp(min=1e-10)).clamp(max=1 - 1e-3)  # t = 1 is infinitely far
+        return (opacity * (origins[:, 2] + 1 / (1 - t)) / (-directions[:, 2]).clamp(min=1e-20)).float()
+
+    def points(self, points: Tensor) -> Tensor:  # [N, 3] in the scene's coordinates
+        """Model coordinates of points: after NDC, before contraction."""
+        points = self._aligned(points, points)[0]
+        if self.kind == "forward":
+            depth = (-points[:, 2:]).clamp(min=1e-6)
+            focal = constant(self.ndc, points.device, points.dtype)
+            points = torch.cat([focal * points[:, :2] / depth, 1 - 2 / depth], dim=1)
+        return points.float()
+
+    def span(self, rays: Rays) -> tuple[Tensor, Tensor]:  # [R] each
+        """First and last `t` of each ray in the box; the last is not above the first for a miss.
+
+        In unbounded space the last is where the ray has left the inner cube for good.
+        """
+        length = rays.directions.norm(dim=1).clamp(min=1e-20)
+        if self.kind == "unbounded":
+            first = self.near * self.scale / length
+            closest = -(rays.origins * rays.directions).sum(dim=1) / length**2
+            return first, torch.maximum(closest, first) + INNER / length
+        box = constant((self.lower, self.upper), length.device)
+        planes = (box[:, None] - rays.origins) / torch.where(rays.directions == 0, 1e-20, rays.directions)
+        return planes.amin(dim=0).amax(dim=1).clamp(min=0), planes.amax(dim=0).amin(dim=1)
+
+    def _aligned(self, origins: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
+        # float64, because surveyed scenes lie millions of units from their origin.
+        matrix = self.scale * constant(self.rotation, origins.device, torch.float64).T
+        centre = constant(self.centre, origins.device, torch.float64)
+        return (origins.double() - centre) @ matrix, directions.double() @ matrix
+
+    @staticmethod
+    def _near_plane(origins: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
+        """The `t` at which rays cross z = -1, and their sideways motion per unit of depth."""
+        forward = torch.where(directions[:, 2:] < 0, -directions[:, 2:], torch.inf)
+        return (1 + origins[:, 2:]) / forward, directions[:, :2] / forward
+
+
+@cache
+def constant(values: tuple, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
+    """A tensor uploaded once and kept: a CUDA graph cannot hold a copy from the host. Do not modify it."""
+    return torch.tensor(values, dtype=dtype, device=device)
