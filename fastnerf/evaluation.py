@@ -16,6 +16,7 @@ from fastnerf.errors import UserError
 from fastnerf.metrics import psnr
 from fastnerf.run import Run
 from fastnerf.scenes import Scene, Split
+from fastnerf.tracking import track
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +94,7 @@ def evaluate(
     images = source.splits[split]
     network = _lpips(run) if lpips else None
     results: list[tuple[ViewScore | None, bool]] = []  # with whether the view is masked
-    for index in distributed.share(indices):
+    for index in track(distributed.share(indices), "Scoring"):
         mask = images.mask(index)
         if mask is not None and not mask.any():
             log.warning("Not scoring %s: its mask leaves no pixel", images.names[index])
