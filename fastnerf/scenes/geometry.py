@@ -1,0 +1,310 @@
+"""Choosing a scene's space from its cameras, its points and the borders of its images."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from fastnerf.cameras import evenly_spaced
+from fastnerf.config import SceneConfig
+from fastnerf.errors import UserError
+from fastnerf.scenes.backdrop import Backdrop
+from fastnerf.scenes.capture import BLACK, WHITE, Capture, View, cameras_of
+from fastnerf.scenes.images import Photo
+from fastnerf.space import INNER, Space, Vector
+
+BLENDER_DISTANCE = 16.25**0.5  # of every camera from the origin, in NeRF's synthetic scenes
+WALK_DISTANCE = 2.0  # of the median camera from the centre of an unbounded space
+FORWARD_DEGREES = 35  # the most that a forward-facing camera turns from the mean; LLFF's layout gets more
+LLFF_DEGREES = 50
+NDC_DEGREES = 88  # NDC sends rays at 90° from the mean axis to infinity
+# A displayed image's right and up, in the stored one's, by EXIF orientation.
+UPRIGHT = {3: ((-1, 0), (0, -1)), 6: ((0, 1), (-1, 0)), 8: ((0, -1), (1, 0))}
+
+
+@dataclass(frozen=True, eq=False)
+class Rig:
+    """The cameras of a capture, taken together."""
+
+    views: list[View]
+
+    @cached_property
+    def poses(self) -> np.ndarray:  # [V, 3, 4]
+        return np.stack([view.pose for view in self.views])
+
+    @property
+    def positions(self) -> np.ndarray:  # [V, 3]
+        return self.poses[..., 3]
+
+    @property
+    def axes(self) -> np.ndarray:  # [V, 3] the way that each camera looks
+        return -self.poses[..., 2]
+
+    @cached_property
+    def spread(self) -> float:
+        """The RMS distance of the cameras from their mean; 1 if they coincide, when nothing gives a scale."""
+        spread = np.sqrt(self.positions.var(axis=0).sum())
+        return float(spread) if spread > 1e-12 * np.abs(self.positions).max() else 1.0
+
+    @cached_property
+    def crossing(self) -> np.ndarray | None:  # [3]
+        """The point nearest all optical axes, unless they are parallel."""
+        across = np.eye(3) - self.axes[:, :, None] * self.axes[:, None]
+        if np.linalg.eigvalsh(across.mean(axis=0))[0] < 1e-3:
+            return None
+        mean = self.positions.mean(axis=0)
+        return mean + np.linalg.solve(
+            across.sum(axis=0), np.einsum("vij,vj->i", across, self.positions - mean)
+        )
+
+    @cached_property
+    def focus(self) -> np.ndarray | None:  # [3]
+        """The point that most cameras look at, if there is one."""
+        return self.crossing if self.crossing is not None and self.facing(self.crossing) > 0.6 else None
+
+    @cached_property
+    def up(self) -> np.ndarray:  # [3]
+        """The direction square to the cameras' horizontals; where that is open, their mean up."""
+        tags = [
+            v.picture.largest.header.orientation if isinstance(v.picture, Photo) else 1 for v in self.views
+        ]
+        turns = np.array([UPRIGHT.get(tag, ((1, 0), (0, 1))) for tag in tags])
+        rights, ups = np.einsum("vij,vkj->kvi", self.poses[..., :2], turns)
+        mean = ups.mean(axis=0) + 1e-6 * ups[0]
+        up = _unit(np.linalg.solve(rights.T @ rights / len(rights) + 0.01 * np.eye(3), mean))
+        return up.round() + 0 if np.abs(up).max() > np.cos(np.radians(2)) else up
+
+    def facing(self, point: np.ndarray) -> float:
+        """The share of cameras that have a point within 45° of their axis."""
+        return float(np.mean(self.depths(point) > 0.707 * self.distances(point) + 1e-9 * self.spread))
+
+    def depths(self, point: np.ndarray) -> np.ndarray:  # [V]
+        return ((point - self.positions) * self.axes).sum(axis=1)
+
+    def distances(self, point: np.ndarray) -> np.ndarray:  # [V]
+        return np.linalg.norm(point - self.positions, axis=1)
+
+    def rays(self, side: int) -> tuple[torch.Tensor, torch.Tensor]:  # [V side², 3] each
+        """A grid of rays over each image, out to its edges."""
+        cameras = cameras_of(self.views)
+        steps = torch.linspace(0, 1, side, dtype=torch.float64)
+        view = torch.arange(len(cameras)).repeat_interleave(side**2)
+        return cameras.rays(
+            view, torch.cartesian_prod(steps, steps).repeat(len(cameras), 1) * cameras.sizes[view]
+        )
+
+
+def choose_space(capture: Capture, config: SceneConfig, backdrop: Backdrop) -> Space:
+    rig = Rig(capture.splits["train"])
+    box = capture.box if config.box is None else np.reshape(config.box, (2, 3))
+    kind = config.space
+    if config.box is not None and kind not in ("auto", "bounded"):
+        raise UserError(f"--box describes a bounded space, so it cannot go with --space {kind}.")
+    if kind == "auto":
+        if box is not None or capture.bounded or (backdrop.transparent and rig.focus is not None):
+            kind = "bounded"
+        elif _faces_forward(rig, capture):
+            kind = "forward"
+        else:
+            kind = (
+                "bounded"
+                if backdrop.transparent or (backdrop.colour and rig.focus is not None)
+                else "unbounded"
+            )
+    if kind == "bounded":
+        if box is None and rig.focus is None:
+            box = _box_of_points(capture)
+        space = _around_focus(rig) if box is None else _in_box(rig, box)
+        _check_hits(rig, space)
+    else:
+        space = _forward(rig, capture) if kind == "forward" else _unbounded(rig, capture)
+    seen = capture.background if backdrop.transparent else (kind == "bounded" and backdrop.colour) or BLACK
+    if capture.bounded and not (backdrop.transparent or backdrop.colour):
+        seen = backdrop.nearest
+    return replace(space, background={"auto": seen, "white": WHITE, "black": BLACK}[config.background])
+
+
+def _around_focus(rig: Rig) -> Space:
+    """The cube that the cameras see, with the proportions of NeRF's synthetic scenes."""
+    # Parallel or diverging axes say nothing of the content; such scenes are usually made about the origin.
+    centre = np.zeros(3) if rig.focus is None else rig.focus
+    distances = rig.distances(centre)
+    half_angle = np.median(
+        [np.arctan(max(np.divide(view.size, view.intrinsics[:2])) / 2) for view in rig.views]
+    )
+    # The radius of the sphere in view stays close to the cube's 1.5, whatever the lens.
+    distance = np.clip(BLENDER_DISTANCE, 1.1 / np.sin(half_angle), 1.75 / np.sin(half_angle))
+    scale = distance / (np.median(distances) or 1)
+    if np.abs(distances - BLENDER_DISTANCE).max() + np.abs(centre).max() + abs(scale - 1) < 1e-3:
+        return Space(up=_vector(rig.up))
+    near = max(distances.min() * scale - (BLENDER_DISTANCE - 2), 0.05)
+    far = distances.max() * scale + (6 - BLENDER_DISTANCE)
+    return Space(
+        centre=_vector(centre),
+        scale=float(scale),
+        near=float(near / scale),
+        far=float(far / scale),
+        up=_vector(rig.up),
+    )
+
+
+def _box_of_points(capture: Capture) -> np.ndarray | None:
+    if capture.points is None:
+        return None
+    box = np.percentile(capture.points, [2, 98], axis=0)
+    return box + np.array([[-0.1], [0.1]]) * np.ptp(box, axis=0).max()
+
+
+def _in_box(rig: Rig, box: np.ndarray) -> Space:
+    centre, half = box.mean(axis=0), (box[1] - box[0]) / 2
+    scale = INNER / half.max()
+    reach = np.abs(rig.axes) @ half  # of the box along each axis
+    near = max((rig.depths(centre) - reach).min(), 0.05 / scale)
+    return Space(
+        centre=_vector(centre),
+        scale=float(scale),
+        lower=_vector(-half * scale),
+        upper=_vector(half * scale),
+        near=float(near),
+        far=float((rig.depths(centre) + reach).max()),
+        up=_vector(rig.up),
+    )
+
+
+def _check_hits(rig: Rig, space: Space) -> None:
+    sample = Rig([rig.views[index] for index in evenly_spaced(len(rig.views), 100)])
+    first, last = space.span(space.rays(*sample.rays(17)))
+    hits = (last > first).view(len(sample.views), -1)
+    if hits.any(dim=1).float().mean() >= 0.25:
+        return
+    box = np.array([space.lower, space.upper]) / space.scale + space.centre
+    backwards = np.mean(rig.depths(np.array(space.centre)) < 0) > 0.5
+    raise UserError(
+        f"Only {hits.float().mean():.1%} of rays hit the box {_span(box)}, from cameras that lie in "
+        f"{_span(rig.positions)}. "
+        + (
+            "The cameras face away from it: their y and z axes are probably negated (OpenCV for OpenGL). "
+            if backwards
+            else "The poses may have swapped axes, or be world-to-camera. "
+        )
+        + "Correct the poses, or give the content's bounds with --box."
+    )
+
+
+def _mean_frame(rig: Rig) -> np.ndarray:  # [3, 3] rows: the mean camera's right, up and backward
+    z = _unit(rig.poses[..., 2].sum(axis=0))
+    x = _unit(np.cross(rig.poses[..., 1].sum(axis=0), z))
+    return np.stack([x, np.cross(z, x), z])
+
+
+def _turns(rig: Rig) -> tuple[np.ndarray, np.ndarray]:  # [V] each
+    """Degrees from the mean axis to each camera's axis, and to its outermost ray."""
+    backward = _mean_frame(rig)[2]
+    edges = -_unit(rig.rays(3)[1].numpy()) @ backward
+    cosines = np.stack([-rig.axes @ backward, edges.reshape(len(rig.views), -1).min(axis=1)])
+    axes, outermost = np.degrees(np.arccos(cosines.clip(-1, 1)))
+    return axes, outermost
+
+
+def _nearest(rig: Rig, capture: Capture) -> float:
+    """The depth of the nearest content in a forward-facing capture."""
+    if capture.depths is not None:
+        return float(capture.depths[:, 0].min())
+    # People move a camera by a fraction of its distance from the subject, and aim it at the subject.
+    return (
+        3 * rig.spread
+        if rig.focus is None
+        else min(3 * rig.spread, 0.5 * float(np.median(rig.depths(rig.focus))))
+    )
+
+
+def _faces_forward(rig: Rig, capture: Capture) -> bool:
+    axes, outermost = _turns(rig)
+    if axes.max() > (LLFF_DEGREES if capture.layout == "llff" else FORWARD_DEGREES) or outermost.max() > 80:
+        return False
+    # A walk down a corridor or a survey from the air also looks one way, but no single frustum holds it.
+    offsets = np.abs((rig.positions - rig.positions.mean(axis=0)) @ _mean_frame(rig).T) / _nearest(
+        rig, capture
+    )
+    return bool(offsets[:, 2].max() < 0.7 and offsets.max() < 3)
+
+
+def _forward(rig: Rig, capture: Capture) -> Space:
+    """LLFF's normalisation, which puts the nearest content at depth 4/3."""
+    axes, outermost = _turns(rig)
+    if outermost.max() > NDC_DEGREES:
+        worst = int(outermost.argmax())
+        raise UserError(
+            f"This capture is not forward-facing: the camera of {rig.views[worst].name} looks {axes[worst]:.0f}° "
+            f"from the mean direction, and its edge {outermost[worst]:.0f}°. NDC needs every ray within "
+            f"{NDC_DEGREES}°. Use --space unbounded or --space bounded."
+        )
+    near = _nearest(rig, capture)
+    frame = _mean_frame(rig)
+    focal = np.median([2 * np.divide(view.intrinsics[:2], view.size) for view in rig.views], axis=0)
+    space = Space(
+        kind="forward",
+        centre=_vector(rig.positions.mean(axis=0)),
+        rotation=_rows(frame),
+        scale=1 / (0.75 * near),
+        near=near,
+        far=100 * near if capture.depths is None else float(capture.depths[:, 1].max()),
+        ndc=(float(focal[0]), float(focal[1])),
+        up=_vector(frame[1]),
+    )
+    rays = space.rays(*Rig([view for views in capture.splits.values() for view in views]).rays(3))
+    ends = torch.cat([rays.origins, rays.origins + rays.directions])[
+        (rays.directions[:, :2].abs() < 1e2).all(dim=1).repeat(2)
+    ]
+    return replace(space, lower=_vector(ends.amin(dim=0).numpy()), upper=_vector(ends.amax(dim=0).numpy()))
+
+
+def _unbounded(rig: Rig, capture: Capture) -> Space:
+    if rig.focus is not None:
+        centre = rig.focus
+        distance = float(np.median(rig.distances(centre)))
+    else:
+        # Inside a room or along a street, the subject is all that lies around the cameras.
+        around = rig.positions if capture.points is None else capture.points
+        centre = np.median(around, axis=0)
+        extent = (
+            3 * rig.spread
+            if capture.points is None
+            else np.percentile(np.linalg.norm(around - centre, axis=1), 80)
+        )
+        distance = max(float(np.median(rig.distances(centre))), float(extent) * WALK_DISTANCE / INNER)
+    if capture.depths is not None:
+        near = min(0.75 * float(np.percentile(capture.depths[:, 0], 5)), 0.5 * distance)
+    else:
+        near = 0.03 * distance if rig.focus is None else 0.25 * float(np.percentile(rig.distances(centre), 5))
+    x = _unit(np.cross(np.eye(3)[1 if abs(rig.up[1]) < 0.9 else 2], rig.up))
+    return Space(
+        kind="unbounded",
+        centre=_vector(centre),
+        rotation=_rows(np.stack([x, np.cross(rig.up, x), rig.up])),
+        scale=WALK_DISTANCE / distance,
+        lower=(-2 * INNER,) * 3,
+        upper=(2 * INNER,) * 3,
+        near=near,
+        far=4 * distance
+        if capture.depths is None
+        else max(float(np.percentile(capture.depths[:, 1], 95)), 2 * distance),
+        up=_vector(rig.up),
+    )
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(min=1e-30)
+
+
+def _vector(values: np.ndarray) -> Vector:
+    return float(values[0]), float(values[1]), float(values[2])
+
+
+def _rows(matrix: np.ndarray) -> tuple[Vector, Vector, Vector]:
+    return _vector(matrix[0]), _vector(matrix[1]), _vector(matrix[2])
+
+
+def _span(points: np.ndarray) -> str:
+    return " × ".join(f"[{low:.4g}, {high:.4g}]" for low, high in zip(points.min(axis=0), points.max(axis=0)))

@@ -1,0 +1,227 @@
+"""The JSON layouts: Blender's `transforms_train.json`, and instant-ngp's and nerfstudio's `transforms.json`."""
+
+import json
+import logging
+import math
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fastnerf.cameras import Lens
+from fastnerf.errors import UserError
+from fastnerf.scenes.capture import (
+    BLACK,
+    WHITE,
+    Capture,
+    View,
+    checked_pose,
+    fitted,
+    full_size,
+    read_limited,
+    report_missing,
+    some,
+)
+from fastnerf.scenes.images import MAX_PIXELS, Folders, Photo, Size, check_count
+
+log = logging.getLogger(__name__)
+SPLITS = ("train", "val", "test")
+LENS_KEYS = ("k1", "k2", "k3", "k4", "p1", "p2")  # the order of `distortion_params`
+FOCAL_KEYS = {axis: (f"{axis}_fov", f"fl_{axis}", f"camera_angle_{axis}") for axis in "xy"}
+CAMERA_KEYS = (*FOCAL_KEYS["x"], *FOCAL_KEYS["y"], "cx", "cy", "w", "h", *LENS_KEYS, "distortion_params")
+NERFSTUDIO_KEYS = {"camera_model", "applied_transform", "ply_file_path", "train_filenames", "mask_path"}
+PERSPECTIVE = ("OPENCV", "PINHOLE", "SIMPLE_PINHOLE", "SIMPLE_RADIAL", "RADIAL")
+
+
+def read_blender(folder: Path) -> Capture:
+    folders = Folders(folder)
+    train = _load(folder / "transforms_train.json")
+    splits = {"train": _views(train, folder / "transforms_train.json", folders)}
+    for name in SPLITS[1:]:
+        if (path := folder / f"transforms_{name}.json").is_file():
+            splits[name] = _views(_load(path), path, folders, splits["train"][0].size)
+    return Capture("blender", splits, box=_box(train, folder / "transforms_train.json"))
+
+
+def read_transforms(path: Path) -> Capture:
+    document = _load(path)
+    views = _views(document, path, Folders(path.parent))
+    nerfstudio = NERFSTUDIO_KEYS & {*document, *document["frames"][0]}
+    return Capture(
+        "nerfstudio" if nerfstudio else "instant-ngp",
+        _listed_splits(document, path, views),
+        box=_box(document, path),
+        background=WHITE if nerfstudio else BLACK,
+    )
+
+
+def _load(path: Path) -> dict[str, Any]:
+    try:
+        document = json.loads(read_limited(path))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from error
+    frames = document.get("frames") if isinstance(document, dict) else None
+    if not isinstance(frames, list):
+        raise UserError(f'{path} must hold an object with a list of "frames".')
+    check_count(frames, path)
+    for index, frame in enumerate(frames):
+        if not isinstance(frame, dict) or not isinstance(frame.get("file_path"), str):
+            raise UserError(f'{path}, frame {index}: a frame needs a "file_path" and a "transform_matrix".')
+    return document
+
+
+def _views(document: dict[str, Any], path: Path, folders: Folders, spare: Size | None = None) -> list[View]:
+    """The file's views. Those without an image are dropped, or kept for rendering if given a `spare` size."""
+    frames = document["frames"]
+    if not frames and spare is None:
+        raise UserError(f"{path} lists no frames.")
+    if clashes := [
+        k for k in CAMERA_KEYS if k in document and any(f.get(k, document[k]) != document[k] for f in frames)
+    ]:
+        log.warning("%s gives %s at the top and per frame; using each frame's own.", path, ", ".join(clashes))
+    views, missing = [], []
+    for index, frame in enumerate(frames):
+        where = f"{path}, frame {index}"
+        name = _name(frame["file_path"])
+        photo = _find(folders, name, where)
+        if photo is None and spare is None:
+            missing.append(f'"{frame["file_path"]}" ({os.path.abspath(folders.root / name)})')
+            continue
+        # A frame that gives a focal length in any form overrides every form of it at the top.
+        hidden = {key for keys in FOCAL_KEYS.values() if frame.keys() & keys for key in keys}
+        keys = {key: value for key, value in document.items() if key not in hidden} | frame
+        size = _size(keys, full_size(photo) if photo else spare or (0, 0), where)
+        pose = checked_pose(frame.get("transform_matrix"), where)
+        view = View(name, pose, _intrinsics(keys, size, where), size, fitted(photo, size), _lens(keys, where))
+        views.append(_masked(view, photo, frame, folders, where) if photo else view)
+    report_missing(missing, len(frames), path)
+    return views
+
+
+def _name(value: str) -> str:
+    return Path(value.strip().replace("\\", "/")).as_posix()
+
+
+def _find(folders: Folders, name: str, where: str) -> Photo | None:
+    try:
+        return folders.find(folders.root / name)
+    except OSError as error:
+        raise UserError(f"{where}: cannot look for {name[:200]!r}: {error.strerror}.") from error
+
+
+def _number(keys: dict[str, Any], key: str, default: float, where: str) -> float:
+    value = keys.get(key)
+    try:
+        number = default if value is None else float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise UserError(f'{where}: "{key}" must be a finite number, not {value!r:.80}.')
+    return number
+
+
+def _size(keys: dict[str, Any], default: Size, where: str) -> Size:
+    width, height = (round(_number(keys, key, side, where)) for key, side in zip("wh", default))
+    if min(width, height) < 1 or width * height > MAX_PIXELS:
+        raise UserError(f"{where}: the size {width}×{height} is not from 1 to {MAX_PIXELS:,} pixels.")
+    return width, height
+
+
+def _intrinsics(keys: dict[str, Any], size: Size, where: str) -> tuple[float, float, float, float]:
+    fx, fy = (_focal(keys, axis, side, where) for axis, side in zip("xy", size))
+    if not (fx or fy):
+        raise UserError(f'{where}: no focal length. Give "camera_angle_x" in radians or "fl_x" in pixels.')
+    return (
+        fx or fy,
+        fy or fx,
+        _number(keys, "cx", size[0] / 2, where),
+        _number(keys, "cy", size[1] / 2, where),
+    )
+
+
+def _focal(keys: dict[str, Any], axis: str, side: int, where: str) -> float:
+    """In pixels, or zero if none is given."""
+    for key, limit in zip(FOCAL_KEYS[axis], (180, math.inf, math.pi)):
+        if keys.get(key) is not None:
+            value = _number(keys, key, 0, where)
+            if not 1e-6 < value < limit:
+                unit = {180: "degrees below 180", math.pi: "radians below π"}.get(limit, "pixels")
+                raise UserError(f'{where}: "{key}" is {value:g}; it must be a positive number of {unit}.')
+            return value if limit == math.inf else side / 2 / math.tan(value / limit * math.pi / 2)
+    return 0
+
+
+def _lens(keys: dict[str, Any], where: str) -> Lens:
+    model = keys.get("camera_model") or "OPENCV"
+    if model not in (*PERSPECTIVE, "OPENCV_FISHEYE"):
+        raise UserError(
+            f"{where}: the camera model {model!r} is not supported. "
+            "Convert the images to perspective (OPENCV) or fisheye (OPENCV_FISHEYE) views."
+        )
+    if (listed := keys.get("distortion_params")) is not None:
+        if not isinstance(listed, list) or len(listed) != len(LENS_KEYS):
+            raise UserError(f'{where}: "distortion_params" must list {", ".join(LENS_KEYS)}.')
+        keys = keys | dict(zip(LENS_KEYS, listed))
+    terms = {key: _number(keys, key, 0, where) for key in LENS_KEYS}
+    if model == "OPENCV_FISHEYE" or keys.get("is_fisheye") in (True, "true"):
+        terms |= {"p1": 0, "p2": 0, "fisheye": 1}
+    return Lens(**terms)
+
+
+def _masked(view: View, photo: Photo, frame: dict[str, Any], folders: Folders, where: str) -> View:
+    image = photo.largest
+    listed = frame.get("mask_path")
+    name = _name(
+        str(listed) if listed else str(Path(view.name).parent / f"dynamic_mask_{image.path.stem}.png")
+    )
+    mask = _find(folders, name, where)
+    if mask is None:
+        if listed:
+            raise UserError(f"{where}: the mask {folders.root / name} is missing.")
+        return view
+    image = photo.copies.get(mask.finest, image)
+    (width, height), size = image.header.size, mask.largest.header.size
+    if size not in ((width, height), view.size):
+        raise UserError(
+            f"The mask {mask.largest.path} is {size[0]}×{size[1]}, but its image {image.path} is "
+            f"{width}×{height}. Make them the same size."
+        )
+    return replace(view, mask=mask, mask_ignores=not listed)
+
+
+def _listed_splits(document: dict[str, Any], path: Path, views: list[View]) -> dict[str, list[View]]:
+    known = {_name(frame["file_path"]) for frame in document["frames"]}
+    splits = {}
+    for split in SPLITS:
+        key = f"{split}_filenames"
+        if (listed := document.get(key)) is None:
+            continue
+        if not isinstance(listed, list):
+            raise UserError(f'{path}: "{key}" must be a list of "file_path" values.')
+        names = {_name(str(value)) for value in listed}
+        if unknown := sorted(names - known):
+            raise UserError(f'{path}: "{key}" lists {some(unknown)}, which no frame has as its "file_path".')
+        splits[split] = [view for view in views if view.name in names]
+    held_out = {view for split in splits.values() for view in split}
+    return {"train": [view for view in views if view not in held_out]} | splits
+
+
+def _box(document: dict[str, Any], path: Path) -> np.ndarray | None:
+    """instant-ngp's box, where it says that the content ends there. A larger one makes room for a background."""
+    try:
+        if document.get("aabb") is not None:
+            box = np.array(document["aabb"], dtype=np.float64).reshape(2, 3)
+        elif _number(document, "aabb_scale", 0, str(path)) == 1:
+            offset = np.array(document.get("offset", 0.5), dtype=np.float64) * np.ones(3)
+            box = np.stack([-offset, 1 - offset]) / (_number(document, "scale", 0.33, str(path)) or math.nan)
+        else:
+            return None
+        if np.isfinite(box).all() and (box[0] < box[1]).all():
+            return box
+    except (TypeError, ValueError):
+        pass
+    raise UserError(
+        f'{path}: "aabb" must hold a lowest and a highest corner, "offset" one or three numbers, and "scale" a positive one.'
+    )
