@@ -104,7 +104,7 @@ def choose_space(capture: Capture, config: SceneConfig, backdrop: Backdrop) -> S
     if kind == "auto":
         if box is not None or capture.bounded or (backdrop.transparent and rig.focus is not None):
             kind = "bounded"
-        elif _faces_forward(rig, capture):
+        elif faces_forward(capture):
             kind = "forward"
         else:
             kind = (
@@ -219,7 +219,8 @@ def _nearest(rig: Rig, capture: Capture) -> float:
     )
 
 
-def _faces_forward(rig: Rig, capture: Capture) -> bool:
+def faces_forward(capture: Capture) -> bool:
+    rig = Rig(capture.splits["train"])
     axes, outermost = _turns(rig)
     if axes.max() > (LLFF_DEGREES if capture.layout == "llff" else FORWARD_DEGREES) or outermost.max() > 80:
         return False

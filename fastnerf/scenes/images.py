@@ -3,7 +3,7 @@
 import math
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -191,7 +191,7 @@ def list_images(folder: Path) -> list[Path]:
     return sorted(files, key=lambda file: file.name)
 
 
-def check_count(items: Sequence, where: Path) -> None:
+def check_count(items: Sized, where: Path) -> None:
     if len(items) > MAX_IMAGES:
         raise UserError(f"{where} holds {len(items):,} views; the limit is {MAX_IMAGES:,}. Use a subset.")
 

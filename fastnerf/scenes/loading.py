@@ -1,22 +1,19 @@
 """From a path to a scene: recognise the layout, read it, split it and choose its space."""
 
 import os
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 from fastnerf.cameras import evenly_spaced
 from fastnerf.config import SceneConfig
 from fastnerf.errors import UserError
-from fastnerf.scenes import builtin, transforms
+from fastnerf.scenes import builtin
 from fastnerf.scenes.backdrop import find_backdrop
-from fastnerf.scenes.capture import Capture, View, some
+from fastnerf.scenes.capture import Capture, View
 from fastnerf.scenes.geometry import choose_space
-from fastnerf.scenes.images import list_images
+from fastnerf.scenes.layouts import read_capture
 from fastnerf.scenes.scene import Scene, Split, finest_downscale
 
 HOLD_OUT = 8
-VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".avi", ".mkv", ".webm", ".mts")
 
 
 def load_scene(path: Path | str | None, config: SceneConfig = SceneConfig()) -> Scene:  # noqa: B008 (frozen)
@@ -28,7 +25,10 @@ def load_scene(path: Path | str | None, config: SceneConfig = SceneConfig()) -> 
         name, capture = "builtin", builtin.capture()
     else:
         path = Path(path).expanduser()
-        name, capture = Path(os.path.abspath(path.parent if path.is_file() else path)).name, _read(path)
+        name, capture = (
+            Path(os.path.abspath(path.parent if path.is_file() else path)).name,
+            read_capture(path),
+        )
     splits = _split(capture, config)
     backdrop = find_backdrop(splits["train"])
     space = choose_space(capture, config, backdrop)
@@ -36,34 +36,6 @@ def load_scene(path: Path | str | None, config: SceneConfig = SceneConfig()) -> 
     downscale = config.downscale or max(map(finest_downscale, splits.values()))
     sized = {key: Split(views, downscale, config.pixel_corners) for key, views in splits.items()}
     return Scene(name, capture.layout, space, sized, backdrop.transparent)
-
-
-def needs_poses(path: Path | str | None) -> bool:
-    """Whether `path` is a video or a folder of plain photos."""
-    if path is None:
-        return False
-    path = Path(path).expanduser()
-    if path.is_file():
-        return path.suffix.lower() in VIDEO_SUFFIXES
-    return path.is_dir() and _reader(path) is None and bool(plain_photos(path))
-
-
-def plain_photos(folder: Path) -> list[Path]:
-    return list_images(folder / "images") or list_images(folder)
-
-
-def _reader(path: Path) -> Callable[[], Capture] | None:
-    if (path / "transforms_train.json").is_file():
-        return partial(transforms.read_blender, path)
-    if (path / "transforms.json").is_file():
-        return partial(transforms.read_transforms, path / "transforms.json")
-    return None
-
-
-def _read(path: Path) -> Capture:
-    if reader := _reader(path):
-        return reader()
-    raise UserError(f"{path} is not a scene: {some(sorted(path.glob('*')))}")
 
 
 def _split(capture: Capture, config: SceneConfig) -> dict[str, list[View]]:

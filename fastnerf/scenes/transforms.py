@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from fastnerf.cameras import Lens
+from fastnerf.cameras import Cameras, Lens
 from fastnerf.errors import UserError
 from fastnerf.scenes.capture import (
     BLACK,
     WHITE,
     Capture,
     View,
+    cameras_of,
     checked_pose,
     fitted,
     full_size,
@@ -57,7 +58,17 @@ def read_transforms(path: Path) -> Capture:
     )
 
 
-def _load(path: Path) -> dict[str, Any]:
+def read_cameras(path: Path, size: Size) -> Cameras:
+    """The cameras of a JSON file, in its order, without opening an image. `size` stands in if it has none."""
+    document = _load(path, named=False)
+    if not document["frames"]:
+        raise UserError(f"{path} lists no frames.")
+    return cameras_of(
+        [_view(document, frame, size, f"{path}, frame {i}") for i, frame in enumerate(document["frames"])]
+    )
+
+
+def _load(path: Path, named: bool = True) -> dict[str, Any]:
     try:
         document = json.loads(read_limited(path))
     except (ValueError, RecursionError) as error:
@@ -67,7 +78,7 @@ def _load(path: Path) -> dict[str, Any]:
         raise UserError(f'{path} must hold an object with a list of "frames".')
     check_count(frames, path)
     for index, frame in enumerate(frames):
-        if not isinstance(frame, dict) or not isinstance(frame.get("file_path"), str):
+        if not isinstance(frame, dict) or (named and not isinstance(frame.get("file_path"), str)):
             raise UserError(f'{path}, frame {index}: a frame needs a "file_path" and a "transform_matrix".')
     return document
 
@@ -89,15 +100,23 @@ def _views(document: dict[str, Any], path: Path, folders: Folders, spare: Size |
         if photo is None and spare is None:
             missing.append(f'"{frame["file_path"]}" ({os.path.abspath(folders.root / name)})')
             continue
-        # A frame that gives a focal length in any form overrides every form of it at the top.
-        hidden = {key for keys in FOCAL_KEYS.values() if frame.keys() & keys for key in keys}
-        keys = {key: value for key, value in document.items() if key not in hidden} | frame
-        size = _size(keys, full_size(photo) if photo else spare or (0, 0), where)
-        pose = checked_pose(frame.get("transform_matrix"), where)
-        view = View(name, pose, _intrinsics(keys, size, where), size, fitted(photo, size), _lens(keys, where))
-        views.append(_masked(view, photo, frame, folders, where) if photo else view)
+        view = _view(document, frame, full_size(photo) if photo else spare or (0, 0), where)
+        if photo:
+            view = _masked(replace(view, picture=fitted(photo, view.size)), photo, frame, folders, where)
+        views.append(view)
     report_missing(missing, len(frames), path)
     return views
+
+
+def _view(document: dict[str, Any], frame: dict[str, Any], size: Size, where: str) -> View:
+    """A frame's camera. `size` stands in where the file states none."""
+    # A frame that gives a focal length in any form overrides every form of it at the top.
+    hidden = {key for keys in FOCAL_KEYS.values() if frame.keys() & keys for key in keys}
+    keys = {key: value for key, value in document.items() if key not in hidden} | frame
+    size = _size(keys, size, where)
+    pose = checked_pose(frame.get("transform_matrix"), where)
+    name = _name(str(frame.get("file_path", "")))
+    return View(name, pose, _intrinsics(keys, size, where), size, None, _lens(keys, where))
 
 
 def _name(value: str) -> str:

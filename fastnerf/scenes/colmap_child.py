@@ -1,0 +1,40 @@
+"""Prints the COLMAP model in a folder as JSON. Run as a script by `colmap.py`; it never imports torch."""
+
+import json
+import sys
+from typing import Any
+
+import numpy as np
+import pycolmap
+
+MAX_POINTS = 20_000  # enough for percentiles
+
+
+def describe(folder: str) -> dict[str, Any]:
+    model = pycolmap.Reconstruction(folder)
+    points = {key: point.xyz for key, point in model.points3D.items()}
+    images = []
+    for image in map(model.images.__getitem__, model.reg_image_ids()):
+        matrix, camera = image.cam_from_world().matrix(), model.cameras[image.camera_id]
+        seen = np.reshape([points[p.point3D_id] for p in image.get_observation_points2D()], (-1, 3))
+        depths = seen @ matrix[2, :3] + matrix[2, 3]
+        depths = depths[depths > 0]
+        images.append(
+            {
+                "name": image.name,
+                "pose": image.cam_from_world().inverse().matrix().tolist(),
+                "model": camera.model.name,
+                "size": [camera.width, camera.height],
+                "parameters": dict(zip(camera.params_info.split(", "), camera.params.tolist())),
+                "depths": np.percentile(depths, [1, 99]).tolist() if len(depths) >= 10 else None,
+            }
+        )
+    sample = sorted(points)[:: len(points) // MAX_POINTS + 1]
+    return {"images": images, "points": [points[key].tolist() for key in sample]}
+
+
+if __name__ == "__main__":
+    try:
+        json.dump(describe(sys.argv[1]), sys.stdout)
+    except Exception as error:  # C++ reports a damaged model through many exception types
+        sys.exit(f"{type(error).__name__}: {error}")
