@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -36,11 +37,24 @@ class Backend:
         module = import_module(definition.__module__.removesuffix("_torch") + "_triton")
         return getattr(module, definition.__name__)
 
+    @property
+    def generator(self) -> torch.Generator:
+        """The device's default source of random numbers."""
+        return torch.cuda.default_generators[self.device.index] if self.gpu else torch.default_generator
+
+    def current(self) -> AbstractContextManager:
+        """Triton launches on a thread's current GPU; within this block that is the backend's."""
+        return torch.cuda.device(self.device) if self.gpu else nullcontext()
+
     def free_memory(self) -> int:
         """Bytes that can still be allocated on the device."""
         if self.gpu:
             cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
             return torch.cuda.mem_get_info(self.device)[0] + cached
+        return self.host_memory()
+
+    @staticmethod
+    def host_memory() -> int:
         free = psutil.virtual_memory().available
         container = Path("/sys/fs/cgroup/memory.max")
         if container.exists() and (limit := container.read_text().strip()) != "max":

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, fields
 from typing import Literal, get_args, get_origin
 
-from fastnerf.errors import UserError
+from fastnerf.errors import UserError, check_range
 
 Precision = Literal["auto", "fp16", "bf16", "fp32"]
 Box = tuple[float, float, float, float, float, float]
@@ -34,10 +34,8 @@ class SceneConfig:
             value = getattr(self, field.name)
             if get_origin(field.type) is Literal and value not in get_args(field.type):
                 raise UserError(f"{flag(field.name)} must be one of {get_args(field.type)}, not {value!r}")
-            if field.name in LIMITS and value is not None:
-                low, high = LIMITS[field.name]
-                if not (isinstance(value, type(low) | int) and low <= value <= high):
-                    raise UserError(f"{flag(field.name)} must be from {low} to {high}, not {value!r}")
+            if field.name in LIMITS:
+                check_range(flag(field.name), value, *LIMITS[field.name])
         if self.box is not None:
             box = tuple(map(float, self.box))
             if len(box) != 6 or not all(0 < high - low < math.inf for low, high in zip(box, box[3:])):

@@ -71,3 +71,8 @@ def maximum_(tensor: Tensor) -> Tensor:
     if size() > 1:
         dist.all_reduce(tensor, dist.ReduceOp.MAX)
     return tensor
+
+
+def latest(value: float) -> float:
+    """The largest of the processes' values, exchanged on the host: all then agree on the time, or to stop."""
+    return value if size() == 1 else float(maximum_(torch.tensor(value, dtype=torch.float64)))

@@ -8,6 +8,12 @@ class UserError(Exception):
     """Bad input or a missing resource. The message names the cause and the way forward."""
 
 
+def check_range(name: str, value: float | None, low: float, high: float) -> None:
+    """Refuse a number outside the limits, or a fraction where `low` is whole. None means unset."""
+    if value is not None and not (isinstance(value, type(low) | int) and low <= value <= high):
+        raise UserError(f"{name} must be from {low} to {high}, not {value!r}")
+
+
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or name the line that installs it."""
     try:

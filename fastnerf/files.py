@@ -19,6 +19,8 @@ def atomic(path: Path) -> Iterator[Path]:
     folder if `path` is absent or an empty folder.
     """
     try:
+        if path.is_dir() and any(path.iterdir()):
+            raise UserError(f"Cannot write {path}: it is a folder that holds other files")
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=path.parent) as folder:
             partial = Path(folder, path.name)

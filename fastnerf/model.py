@@ -1,6 +1,7 @@
 """What the trainer and the renderers know of a model: rays in, pixels out, and how to optimise it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -37,7 +38,9 @@ class Model(nn.Module, ABC):
     """Built on the CPU from its settings alone, then moved to the backend's device."""
 
     plain = False  # train as the papers do: on uniformly drawn rays, over the scene's own background
+    crop_steps = 0  # for so many first steps, draw a bounded scene's rays from the middle of each image
     chunk_rays = 32768  # the most rays that one call of `render` should get
+    training_rays: Callable[[int], Iterator[Rays]]  # set for training: chunks of rays at every nth pixel
 
     def __init__(self, config: Config, space: Space, backend: Backend) -> None:
         super().__init__()

@@ -1,0 +1,109 @@
+"""Drawing training rays on the device. Pixels stay bytes, and rays are made for each batch."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastnerf import distributed
+from fastnerf.scenes import Scene
+from fastnerf.space import Rays, constant
+
+TILES_PER_RAY = 64  # so a tile's error is measured about every 64 steps
+FLOOR, POWER, UNBIAS = 0.2, 0.5, 0.0
+RANDOM = True
+
+
+class Batch(NamedTuple):
+    rays: Rays
+    jitter: Tensor  # [R] uniform in [0, 1)
+    rgb: Tensor  # [R, 3] the truth, over `background`
+    background: Tensor  # [R, 3]
+    weight: Tensor  # [R] in the loss; zero for a masked pixel
+    view: Tensor  # [R]
+    tile: Tensor  # [R]
+
+
+class Batches:
+    """Picks square tiles of the training images, and then a pixel in each.
+
+    Unless `plain`, tiles with more error are picked more often, and the background is random wherever the
+    images say what is empty or that nothing is.
+    """
+
+    def __init__(self, scene: Scene, size: int, plain: bool, device: torch.device) -> None:
+        split = scene.splits["train"]
+        self.space, self.size, self.plain, self.device = scene.space, size, plain, device
+        self.random_background = RANDOM and not plain and (scene.has_alpha or scene.space.kind != "bounded")
+        self.cameras = split.cameras.to(device)
+        pixels, mask = split.pixels()
+        self.pixels, self.mask = pixels.to(device), None if mask is None else mask.to(device)
+        areas = self.cameras.sizes.prod(dim=1)
+        self.starts = areas.cumsum(dim=0) - areas
+
+        side = math.ceil(math.sqrt(len(pixels) / (TILES_PER_RAY * size)))
+        counts = -(-self.cameras.sizes // side)
+        self.view = torch.repeat_interleave(counts.prod(dim=1))
+        index = torch.arange(len(self.view), device=device) - torch.searchsorted(self.view, self.view)
+        columns, sizes = counts[self.view, 0], self.cameras.sizes[self.view]
+        self.corner = torch.stack([index % columns, index // columns], dim=1) * side
+        self.extent = (sizes - self.corner).clamp(max=side)
+        self.area = self.extent.prod(dim=1) / len(pixels)
+        self.central = ((4 * (self.corner + self.extent) > sizes) & (4 * self.corner < 3 * sizes)).all(dim=1)
+
+        self.error = torch.full_like(self.area, 0.01)  # running mean squared error
+        self.recent = self.area.new_zeros(len(self.area), 2)  # errors and rays since the last `reweigh`
+        self.odds = torch.ones_like(self.area)  # relative to drawing pixels uniformly
+        self.cdf = self.area.double().cumsum(dim=0)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The live state, by name."""
+        return {"error": self.error, "recent": self.recent, "odds": self.odds, "cdf": self.cdf}
+
+    def draw(self) -> Batch:
+        """Every process draws the same batch, and keeps its own share."""
+        u = torch.rand(self.size, 7, dtype=torch.float64, device=self.device)
+        u = u[distributed.rank() :: distributed.size()]
+        tile = torch.searchsorted(self.cdf, u[:, 0] * self.cdf[-1], right=True).clamp_(max=len(self.cdf) - 1)
+        view, xy = self.view[tile], self.corner[tile] + (u[:, 1:3] * self.extent[tile]).long()
+        pixel = self.starts[view] + xy[:, 1] * self.cameras.sizes[view, 0] + xy[:, 0]
+        colour, alpha = (self.pixels[pixel] / 255).split([3, 1], dim=1)
+        background = (
+            u[:, 4:].float() if self.random_background else constant(self.space.background, self.device)
+        )
+        weight = self.odds[tile] ** -UNBIAS
+        if self.mask is not None:
+            weight = weight * self.mask[pixel]
+        rays = self.space.rays(*self.cameras.rays(view, xy + 0.5))
+        return Batch(
+            rays, u[:, 3].float(), torch.lerp(background, colour, alpha), background, weight, view, tile
+        )
+
+    def report(self, batch: Batch, error: Tensor) -> Tensor:  # [R] mean squared error of each ray
+        """Remember the errors, and return their mean as uniformly drawn rays would give it."""
+        error = error.nan_to_num(0, 0) * (batch.weight > 0)
+        self.recent.index_add_(0, batch.tile, torch.stack([error, torch.ones_like(error)], dim=1))
+        correction = (batch.weight > 0) / self.odds[batch.tile]
+        return (error * correction).sum() / correction.sum().clamp(min=1e-10)
+
+    def reweigh(self, crop: bool) -> None:
+        """Set the odds from the errors so far; `crop` keeps to the middle half of each width and height."""
+        distributed.average_([self.recent])
+        errors, rays = (self.recent * distributed.size()).unbind(dim=1)
+        self.error.lerp_(errors / rays.clamp(min=1), 1 - 0.7**rays)
+        self.recent.zero_()
+        odds = torch.ones_like(self.error) if self.plain else (self.error + 1e-12) ** POWER
+        odds = odds + FLOOR * (odds * self.area).sum()
+        if crop and self.space.kind == "bounded":
+            odds = odds * self.central
+        torch.div(odds, (odds * self.area).sum(), out=self.odds)
+        torch.cumsum((self.odds * self.area).double(), dim=0, out=self.cdf)
+
+    def all_rays(self, stride: int, chunk: int) -> Iterator[Rays]:
+        """Rays through every `stride`th pixel of every `stride`th row of each view."""
+        for view, size in enumerate(self.cameras.sizes.tolist()):
+            x, y = (torch.arange(min(stride, n) // 2, n, stride, device=self.device) for n in size)
+            for xy in torch.cartesian_prod(y, x).flip(1).split(chunk):
+                yield self.space.rays(*self.cameras.rays(xy.new_full((1,), view), xy + 0.5))
