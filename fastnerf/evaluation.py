@@ -36,6 +36,7 @@ class Protocol:
 
     scene: str
     split: str
+    views: int
     views_in_split: int
     sizes: list[tuple[int, int]]  # each width and height that was scored
     downscale: int
@@ -44,6 +45,17 @@ class Protocol:
     masked: bool
     lpips_backbone: str | None
     bits: int = 8
+
+    def __str__(self) -> str:
+        sizes = "×".join(map(str, self.sizes[0])) if len(self.sizes) == 1 else f"{len(self.sizes)} sizes"
+        background = {(1.0, 1.0, 1.0): "white", (0.0, 0.0, 0.0): "black"}.get(
+            self.background, self.background
+        )
+        return (
+            f"{self.scene}: {self.views} of {self.views_in_split} {self.split} views at {sizes} "
+            f"(downscale {self.downscale}), {self.bits}-bit, over {background}, rays through pixel "
+            f"{self.pixel_convention}{', masked pixels left out' * self.masked}"
+        )
 
 
 @dataclass(frozen=True)
@@ -61,17 +73,12 @@ class Scores:
         return json.dumps(asdict(self), indent=2, allow_nan=False)
 
     def __str__(self) -> str:
-        p = self.protocol
-        sizes = "×".join(map(str, p.sizes[0])) if len(p.sizes) == 1 else f"{len(p.sizes)} sizes"
-        background = {(1, 1, 1): "white", (0, 0, 0): "black"}.get(p.background, p.background)
         width = max(len(name) for name in ("mean", *(view.name for view in self.per_view)))
         return "\n".join(
             [
                 *(f"{view.name:{width}}  {_figures(view)}" for view in self.per_view),
                 f"{'mean':{width}}  {_figures(self)}",
-                f"{p.scene}: {self.views} of {p.views_in_split} {p.split} views at {sizes} "
-                f"(downscale {p.downscale}), 8-bit, over {background}, rays through pixel "
-                f"{p.pixel_convention}{', masked pixels left out' * p.masked}",
+                str(self.protocol),
             ]
         )
 
@@ -115,6 +122,7 @@ def evaluate(
     protocol = Protocol(
         scene=source.name,
         split=split,
+        views=len(scored),
         views_in_split=len(images),
         sizes=sorted({(w, h) for w, h in images.cameras.sizes[[view.index for view in scored]].tolist()}),
         downscale=source.downscale,

@@ -17,7 +17,9 @@ LINE_SECONDS = 10
 def track(items: Sequence[T], label: str) -> Iterator[T]:
     """The items, with a bar on a terminal and otherwise a line in the log now and then."""
     if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
-        yield from rich.progress.track(items, label, console=rich.console.Console(stderr=True), transient=True)
+        yield from rich.progress.track(
+            items, label, console=rich.console.Console(stderr=True), transient=True
+        )
         return
     last = time.monotonic()
     for done, item in enumerate(items):
