@@ -1,3 +1,240 @@
-"""Commands."""
+"""The commands that use a trained run."""
 
-COMMANDS: dict = {}
+from dataclasses import fields, make_dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, get_args
+
+from tyro.conf import Positional
+
+from fastnerf.config import Box, Config, Precision
+
+
+def evaluate(
+    run: Positional[Path],
+    views: int | None = None,
+    split: str = "test",
+    scene: Path | None = None,
+    lpips: bool = False,
+    save: Path | None = None,
+    json: bool = False,
+    device: str = "auto",
+    precision: Precision = "auto",
+) -> None:
+    """Score a run on held-out views.
+
+    Args:
+        run: A run folder.
+        views: Score at most this many views, evenly spaced. By default, all.
+        split: test, val or train.
+        scene: Where the run's scene is now, if it has moved.
+        lpips: Add LPIPS on VGG, whose weights are downloaded on first use.
+        save: A folder for each render and its error map.
+        json: Print JSON.
+        device: auto, cpu, cuda or cuda:N.
+        precision: Operands of matrix products.
+    """
+    from fastnerf import distributed, evaluation, runs
+
+    scores = evaluation.evaluate(runs.load(run, device, precision), views, split, scene, lpips, save)
+    distributed.on_first(lambda: print(scores.json() if json else scores))
+
+
+def render(
+    run: Positional[Path],
+    out: Path,
+    path: str = "auto",
+    frames: int | None = None,
+    width: int | None = None,
+    height: int | None = None,
+    fps: float = 30,
+    depth: bool = False,
+    opacity: bool = False,
+    device: str = "auto",
+    precision: Precision = "auto",
+) -> None:
+    """Render a video or frames along a camera path.
+
+    Args:
+        run: A run folder.
+        out: An .mp4, a .gif, one .png, or a new folder for PNG frames.
+        path: orbit, spiral, train, val, test or a transforms-style JSON; auto suits the scene.
+        frames: 120 for an orbit or spiral. A split is thinned to this many, and a JSON interpolated.
+        width: In pixels. By default the cameras' own; one side alone keeps their shape.
+        height: In pixels.
+        fps: Frames a second.
+        depth: Also write depth: coloured, and as .npy in the scene's units.
+        opacity: Also write opacity.
+        device: auto, cpu, cuda or cuda:N.
+        precision: Operands of matrix products.
+    """
+    from fastnerf import rendering, runs
+
+    rendering.render(runs.load(run, device, precision), out, path, frames, width, height, fps, depth, opacity)
+
+
+def view(
+    run: Positional[Path],
+    host: str = "127.0.0.1",
+    port: int = 8080,
+    device: str = "auto",
+    precision: Precision = "auto",
+) -> None:
+    """Explore a run in the browser.
+
+    Args:
+        run: A run folder.
+        host: The address to listen on. There is no password, so prefer an SSH tunnel to changing this.
+        port: If it is busy, the next free one.
+        device: auto, cpu, cuda or cuda:N.
+        precision: Operands of matrix products.
+    """
+    from fastnerf import runs, viewer
+
+    viewer.view(runs.load(run, device, precision), host, port)
+
+
+def mesh(
+    run: Positional[Path],
+    out: Path,
+    resolution: int | None = None,
+    box: Box | None = None,
+    level: float | None = None,
+    device: str = "auto",
+    precision: Precision = "auto",
+) -> None:
+    """Extract a coloured mesh in the scene's coordinates.
+
+    Args:
+        run: A run folder.
+        out: A .ply, .obj or .glb.
+        resolution: Grid cells along the box's longest side: 384 on a GPU and 160 on a CPU.
+        box: Lowest corner then highest, in the scene's coordinates. By default, around what the cameras see.
+        level: Density at the surface; lower is fuller. By default, from where rays stop.
+        device: auto, cpu, cuda or cuda:N.
+        precision: Operands of matrix products.
+    """
+    from fastnerf import meshing, runs
+
+    meshing.mesh(runs.load(run, device, precision), out, resolution, box, level)
+
+
+# Fit's flags, with those that define the model taking any number of values.
+_FIXED = (
+    "downscale",
+    "space",
+    "box",
+    "background",
+    "train_all",
+    "pixel_corners",
+    "device",
+    "steps",
+    "seconds",
+)
+if TYPE_CHECKING:
+    Sweep = Config
+else:
+    Sweep = make_dataclass(
+        "Sweep",
+        [
+            (field.name, tuple[get_args(field.type)[0] if field.default is None else field.type, ...], ())
+            for field in fields(Config)
+            if field.name not in _FIXED
+        ],
+        bases=(Config,),
+        namespace={"__post_init__": lambda self: None, "__doc__": "Several values make a sweep."},
+        frozen=True,
+    )
+
+
+def ablate(
+    scene: Positional[Path | None] = None,
+    *,
+    out: Path | None = None,
+    views: int = 8,
+    split: str = "test",
+    training: Sweep,
+) -> None:
+    """Compare settings at an equal budget: NeRF's nine rows, or a sweep such as --pos-freqs 0 5 10.
+
+    Each row trains for --steps or --seconds, by default 120 seconds. The nine rows default to --recipe paper.
+    The same command carries on after an interruption.
+
+    Args:
+        scene: A scene folder. By default, the built-in scene.
+        out: A folder for the runs, table.csv and sheet.png. By default, runs/SCENE-ablation.
+        views: Score at most this many views, evenly spaced.
+        split: The views to score: test, val or train.
+    """
+    from fastnerf import ablation, distributed
+
+    lists = {name: values for name, values in vars(training).items() if name not in _FIXED}
+    settings: dict[str, Any] = {name: getattr(training, name) for name in _FIXED}
+    settings |= {name: values[0] for name, values in lists.items() if len(values) == 1}
+    sweep = {name: values for name, values in lists.items() if len(values) > 1}
+    table = ablation.ablate(scene, out, sweep, views, split, **settings)
+    distributed.on_first(lambda: print(table))
+
+
+def import_checkpoint(
+    checkpoint: Positional[Path],
+    scene: Path,
+    out: Path,
+    coarse_samples: int = 64,
+    fine_samples: int = 128,
+    near: float | None = None,
+    far: float | None = None,
+    downscale: int | None = None,
+    background: Literal["auto", "white", "black"] = "auto",
+    space: Literal["auto", "bounded", "forward"] = "auto",
+) -> None:
+    """Make a run from a nerf-pytorch checkpoint.
+
+    Args:
+        checkpoint: Its NNNNNN.tar.
+        scene: The scene that it was trained on.
+        out: The new run folder.
+        coarse_samples: Its N_samples.
+        fine_samples: Its N_importance, if it has a fine network.
+        near: Its nearest depth. By default the scene's: 2 for Blender.
+        far: Its farthest depth. By default the scene's: 6 for Blender.
+        downscale: The size to score and render at: 2 for its half_res, or its factor for LLFF.
+        background: white if it used white_bkgd; auto follows the layout.
+        space: forward if it used NDC; auto decides from the geometry.
+    """
+    from fastnerf import checkpoints
+
+    checkpoints.import_checkpoint(
+        checkpoint,
+        scene,
+        out,
+        near,
+        far,
+        coarse_samples=coarse_samples,
+        fine_samples=fine_samples,
+        downscale=downscale,
+        background=background,
+        space=space,
+    )
+
+
+def export_checkpoint(run: Positional[Path], out: Path) -> None:
+    """Write a run as a nerf-pytorch checkpoint.
+
+    Args:
+        run: A run of NeRF's --recipe paper.
+        out: A .tar.
+    """
+    from fastnerf import checkpoints, runs
+
+    checkpoints.export_checkpoint(runs.load(run, "cpu", "fp32"), out)
+
+
+COMMANDS: dict = {
+    "eval": evaluate,
+    "render": render,
+    "view": view,
+    "mesh": mesh,
+    "ablate": ablate,
+    "import": import_checkpoint,
+    "export": export_checkpoint,
+}
