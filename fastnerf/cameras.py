@@ -19,8 +19,11 @@ NEWTON_STEPS = 6  # enough for an action camera's barrel to converge within a th
 class Lens(NamedTuple):
     """Distortion, from ideal image coordinates (x right, y down, at depth 1) to observed ones.
 
-    With s = x² + y², the radius is multiplied by (1 + k1 s + k2 s² + k3 s³ + k4 s⁴) / (1 + d1 s + d2 s² + d3 s³),
-    and p1 and p2 add Brown's tangential terms. A fisheye first replaces the radius by its angle from the axis.
+    With s = x² + y², the radius is multiplied by
+
+        (1 + k1 s + k2 s² + k3 s³ + k4 s⁴) / (1 + d1 s + d2 s² + d3 s³)
+
+    and p1 and p2 add Brown's tangential terms. A fisheye first replaces the radius by its angle.
     """
 
     k1: float = 0
@@ -91,7 +94,7 @@ def _undistort(
     )  # and twice their slopes
     tangential = lens[:, 7:9].flip(1)
     point = observed
-    # Newton's method with the radial Jacobian, gain I + slope v vᵀ; the tangential part is too small to matter.
+    # Newton's method with the radial Jacobian, gain I + slope v vᵀ; the tangential part is negligible.
     for _ in range(NEWTON_STEPS):
         square = (point * point).sum(dim=1, keepdim=True)
         above, below, d_above, d_below = (terms * (square**orders)[:, None]).sum(dim=2).split(1, dim=1)

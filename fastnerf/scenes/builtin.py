@@ -27,7 +27,6 @@ class Traced:
 
     pose: np.ndarray
     finest = 1
-    alpha = True
 
     def size(self, full: Size, downscale: int) -> Size:
         return reduced_size(full, downscale)
@@ -83,7 +82,7 @@ def poses(split: str, count: int) -> list[np.ndarray]:  # [3, 4] each
 
 
 def write_blender(folder: Path, size: int = 32, views: int = 12) -> Path:
-    """Save the scene in Blender's layout, with `views` for training and a quarter as many in each other split."""
+    """Save the scene in Blender's layout, with `views` to train on and a quarter as many to test."""
     for split in VIEWS:
         (folder / split).mkdir(parents=True, exist_ok=True)
         frames = []

@@ -34,9 +34,6 @@ class Picture(Protocol):
     @property
     def finest(self) -> int: ...
 
-    @property
-    def alpha(self) -> bool: ...
-
     def size(self, full: Size, downscale: int) -> Size: ...
 
     def source(self, downscale: int) -> Source: ...
@@ -74,6 +71,21 @@ def cameras_of(views: Sequence[View]) -> Cameras:
         sizes=torch.tensor([view.size for view in views]),
         distortion=None if pinholes else torch.tensor([view.lens for view in views], dtype=torch.float64),
     )
+
+
+def check_lenses(views: Sequence[View]) -> None:
+    """Refuse distortion that folds the image over, well inside its corners, where no ray would be right."""
+    distinct = {(view.lens, view.intrinsics, view.size): view for view in views if any(view.lens)}
+    for (lens, (fx, fy, _, _), (width, height)), view in distinct.items():
+        radius = np.linspace(0, 10, 1000)
+        above, below = (np.polyval([*terms[::-1], 1], radius**2) for terms in (lens[:4], lens[4:7]))
+        observed = radius * above / np.where(below == 0, 1e-30, below)
+        reach = observed[np.argmax(np.diff(observed, append=-np.inf) < 0)]
+        if reach < 0.8 * max(width / fx, height / fy) / 2:
+            raise UserError(
+                f"The lens distortion of {view.name} folds over inside the image, so it cannot be undone: "
+                f"{lens}. Check that it suits the camera model, or calibrate again."
+            )
 
 
 def full_size(photo: Photo) -> Size:

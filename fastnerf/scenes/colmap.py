@@ -25,7 +25,7 @@ PLACES = ("sparse", "colmap/sparse")
 PARTS = ("cameras", "images", "points3D")
 PERSPECTIVE = ("SIMPLE_PINHOLE", "PINHOLE", "SIMPLE_RADIAL", "RADIAL", "OPENCV", "FULL_OPENCV")
 FISHEYE = ("SIMPLE_FISHEYE", "FISHEYE", "SIMPLE_RADIAL_FISHEYE", "RADIAL_FISHEYE", "OPENCV_FISHEYE")
-MIN_REGISTERED = 2
+CAPTURE_ADVICE = "Photos need texture, sharpness and about 70% overlap, taken while moving, not turning."
 MIN_POINTS = 20  # fewer say nothing of the scene's extent
 
 
@@ -40,6 +40,11 @@ def has_pycolmap() -> bool:
 def require_pycolmap() -> None:
     if not has_pycolmap():
         require("pycolmap", "colmap")
+
+
+def too_few(registered: int, total: int) -> bool:
+    """Whether a reconstruction has failed: a handful of images, and under half of them."""
+    return registered < max(2, min(5, total / 2))
 
 
 def find_models(folder: Path) -> list[Path]:
@@ -141,10 +146,9 @@ def _report_registered(root: Path, views: list[View], counts: dict[Path, int], c
     left_out = [file.name for file in list_images(root) if file.stem not in stems]
     total = len(views) + len(left_out)
     tally = "; ".join(f"{count}/{total} in {place}" for place, count in counts.items())
-    advice = "Photos need texture, sharpness and about 70% overlap, taken while moving rather than turning."
-    if len(views) < MIN_REGISTERED or len(views) < min(5, total / 2):
-        raise UserError(f"Too few images are registered: {tally}. {advice}")
+    if too_few(len(views), total):
+        raise UserError(f"Too few images are registered: {tally}. {CAPTURE_ADVICE}")
     if len(counts) > 1:
         log.warning("Using the largest COLMAP model, %s. Images registered: %s.", chosen, tally)
     if left_out:
-        log.warning("Images registered: %s. Not used: %s. %s", tally, some(left_out, 10), advice)
+        log.warning("Images registered: %s. Not used: %s. %s", tally, some(left_out, 10), CAPTURE_ADVICE)

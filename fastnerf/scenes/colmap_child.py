@@ -2,9 +2,11 @@
 
 import json
 import sys
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import pycolmap
 
 MAX_POINTS = 20_000  # enough for percentiles
@@ -33,8 +35,20 @@ def describe(folder: str) -> dict[str, Any]:
     return {"images": images, "points": [points[key].tolist() for key in sample]}
 
 
+def limit_memory(folder: str) -> None:
+    """Make a damaged count fail at once instead of filling the machine."""
+    if sys.platform == "linux":
+        process = psutil.Process()
+        size = sum(file.stat().st_size for file in Path(folder).iterdir() if file.is_file())
+        limit = process.memory_info().vms + 2**30 + 20 * size
+        soft, hard = process.rlimit(psutil.RLIMIT_AS)
+        if soft == psutil.RLIM_INFINITY or limit < soft:
+            process.rlimit(psutil.RLIMIT_AS, (limit, hard))
+
+
 if __name__ == "__main__":
     try:
+        limit_memory(sys.argv[1])
         json.dump(describe(sys.argv[1]), sys.stdout)
     except Exception as error:  # C++ reports a damaged model through many exception types
         sys.exit(f"{type(error).__name__}: {error}")

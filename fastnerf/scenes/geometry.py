@@ -228,6 +228,8 @@ def faces_forward(capture: Capture) -> bool:
     offsets = np.abs((rig.positions - rig.positions.mean(axis=0)) @ _mean_frame(rig).T) / _nearest(
         rig, capture
     )
+    if capture.depths is None:
+        return bool(offsets[:, 2].max() <= offsets[:, :2].max())
     return bool(offsets[:, 2].max() < 0.7 and offsets.max() < 3)
 
 
@@ -237,9 +239,9 @@ def _forward(rig: Rig, capture: Capture) -> Space:
     if outermost.max() > NDC_DEGREES:
         worst = int(outermost.argmax())
         raise UserError(
-            f"This capture is not forward-facing: the camera of {rig.views[worst].name} looks {axes[worst]:.0f}° "
-            f"from the mean direction, and its edge {outermost[worst]:.0f}°. NDC needs every ray within "
-            f"{NDC_DEGREES}°. Use --space unbounded or --space bounded."
+            f"This capture is not forward-facing: the camera of {rig.views[worst].name} looks "
+            f"{axes[worst]:.0f}° from the mean direction, and its edge {outermost[worst]:.0f}°. NDC needs "
+            f"every ray within {NDC_DEGREES}°. Use --space unbounded or --space bounded."
         )
     near = _nearest(rig, capture)
     frame = _mean_frame(rig)
@@ -255,9 +257,8 @@ def _forward(rig: Rig, capture: Capture) -> Space:
         up=_vector(frame[1]),
     )
     rays = space.rays(*Rig([view for views in capture.splits.values() for view in views]).rays(3))
-    ends = torch.cat([rays.origins, rays.origins + rays.directions])[
-        (rays.directions[:, :2].abs() < 1e2).all(dim=1).repeat(2)
-    ]
+    ahead = rays.views[:, 2] < -np.cos(np.radians(NDC_DEGREES))  # a held-out camera may look elsewhere
+    ends = torch.cat([rays.origins[ahead], (rays.origins + rays.directions)[ahead]])
     return replace(space, lower=_vector(ends.amin(dim=0).numpy()), upper=_vector(ends.amax(dim=0).numpy()))
 
 

@@ -26,8 +26,9 @@ FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "PPM")
 
 class Header(NamedTuple):
     size: Size
-    alpha: bool
     orientation: int  # the EXIF tag; pixels are always used as stored
+    camera: str  # the EXIF model and focal length
+    ordinary: bool  # a JPEG or PNG that any library reads alike
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,8 +39,17 @@ class ImageFile:
     def header(self) -> Header:
         with self._open() as image:
             # Without that guard, Pillow decodes a whole PNG to look for a trailing tag.
-            orientation = image.getexif().get(ExifTags.Base.Orientation, 1) if "exif" in image.info else 1
-            return Header(image.size, image.has_transparency_data, orientation)
+            exif = image.getexif() if "exif" in image.info else Image.Exif()
+            focal = exif.get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.FocalLength)
+            suffixes = {"JPEG": (".jpg", ".jpeg"), "MPO": (".jpg", ".jpeg"), "PNG": (".png",)}.get(
+                image.format or "", ()
+            )
+            return Header(
+                size=image.size,
+                orientation=exif.get(ExifTags.Base.Orientation, 1),
+                camera=f"{exif.get(ExifTags.Base.Model)} {focal}",
+                ordinary=self.path.suffix.lower() in suffixes and image.mode in ("L", "RGB", "RGBA"),
+            )
 
     def bytes(self, size: Size) -> np.ndarray:  # [H, W, 4] uint8 straight RGBA
         with self._open() as image:
@@ -108,10 +118,6 @@ class Photo:
     @property
     def largest(self) -> ImageFile:
         return self.copies[self.finest]
-
-    @property
-    def alpha(self) -> bool:
-        return self.largest.header.alpha
 
     def size(self, full: Size, downscale: int) -> Size:
         """The size at a downscale: that of a stored copy, however it was rounded, if there is one."""

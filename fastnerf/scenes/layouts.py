@@ -5,14 +5,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fastnerf.errors import UserError
-from fastnerf.scenes import colmap, llff, pose_folders, transforms
+from fastnerf.scenes import colmap, llff, pose_folders, transforms, video
 from fastnerf.scenes.capture import Capture, some
 from fastnerf.scenes.geometry import faces_forward
 from fastnerf.scenes.images import list_images
 from fastnerf.scenes.published import COLLECTIONS
 
 log = logging.getLogger(__name__)
-VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".avi", ".mkv", ".webm", ".mts")
 MARKERS = (
     "transforms_train.json (Blender), transforms.json (instant-ngp, nerfstudio), poses_bounds.npy (LLFF), "
     "sparse/ (COLMAP), or rgb/ with pose/ (NSVF, DeepVoxels)"
@@ -51,7 +50,7 @@ def needs_poses(path: Path | str | None) -> bool:
         return False
     path = Path(path).expanduser()
     if path.is_file():
-        return path.suffix.lower() in VIDEO_SUFFIXES
+        return path.suffix.lower() in video.SUFFIXES
     return _reader(path) is None and bool(plain_photos(path))
 
 
@@ -78,7 +77,7 @@ def _reader(path: Path) -> Callable[[Path], Capture] | None:
 
 
 def _read_llff_or_colmap(folder: Path) -> Capture:
-    """LLFF's file is the published protocol for forward-facing scenes; elsewhere COLMAP's model knows more."""
+    """Forward-facing scenes are scored with LLFF's file; for the rest, COLMAP's model knows more."""
     if not (colmap.find_models(folder) and colmap.has_pycolmap()):
         return llff.read_llff(folder)
     try:

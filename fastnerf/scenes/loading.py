@@ -8,7 +8,7 @@ from fastnerf.config import SceneConfig
 from fastnerf.errors import UserError
 from fastnerf.scenes import builtin
 from fastnerf.scenes.backdrop import find_backdrop
-from fastnerf.scenes.capture import Capture, View
+from fastnerf.scenes.capture import Capture, View, check_lenses
 from fastnerf.scenes.geometry import choose_space
 from fastnerf.scenes.layouts import read_capture
 from fastnerf.scenes.scene import Scene, Split, finest_downscale
@@ -30,12 +30,13 @@ def load_scene(path: Path | str | None, config: SceneConfig = SceneConfig()) -> 
             read_capture(path),
         )
     splits = _split(capture, config)
+    check_lenses(splits["train"])
     backdrop = find_backdrop(splits["train"])
     space = choose_space(capture, config, backdrop)
     splits["train"] = [splits["train"][i] for i in evenly_spaced(len(splits["train"]), config.train_views)]
     downscale = config.downscale or max(map(finest_downscale, splits.values()))
     sized = {key: Split(views, downscale, config.pixel_corners) for key, views in splits.items()}
-    return Scene(name, capture.layout, space, sized, backdrop.transparent)
+    return Scene(name, capture.layout, space, sized, backdrop.transparent, capture.points)
 
 
 def _split(capture: Capture, config: SceneConfig) -> dict[str, list[View]]:

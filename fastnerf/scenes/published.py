@@ -31,7 +31,8 @@ COLLECTIONS = (
         "nerf_llff_data",
         dict.fromkeys(
             ("fern", "flower", "fortress", "horns", "leaves", "orchids", "room", "trex"),
-            f"Photographs from {PAPER}. No licence is known for them: ask the authors before use beyond research.",
+            f"Photographs from {PAPER}. "
+            "No licence is known for them: ask the authors before use beyond research.",
         ),
     ),
 )

@@ -14,7 +14,7 @@ from fastnerf.cameras import Cameras
 from fastnerf.errors import UserError
 from fastnerf.scenes.capture import Source, View, cameras_of
 from fastnerf.scenes.images import Size, reduce_mask, reduced_size
-from fastnerf.space import Space
+from fastnerf.space import INNER, Space
 
 MAX_THREADS = 16  # each holds one decoded image
 
@@ -103,6 +103,7 @@ class Scene:
     space: Space
     splits: dict[str, Split]  # "train", and "val" and "test" where there are any
     has_alpha: bool  # whether training images are transparent where the scene is empty
+    points: np.ndarray | None = None  # [N, 3] a sample of the layout's sparse points
 
     @property
     def downscale(self) -> int:
@@ -124,7 +125,8 @@ class Scene:
         elif space.kind == "forward":
             bounds = f"in NDC from depth {1 / space.scale:.3g} to infinity"
         else:
-            bounds = f"centre {_point(space.centre)}, up {_point(space.up)}, scale {space.scale:.3g}, near {space.near:.3g}"
+            bounds = f"centre {_point(space.centre)}, up {_point(space.up)}, "
+            bounds += f"contracted beyond {INNER / space.scale:.3g}, depths from {space.near:.3g}"
         return (
             f"{self.name}: {self.layout} layout, {views} views of {size} (downscale {self.downscale})\n"
             f"Space: {space.kind}, {bounds}"

@@ -1,4 +1,4 @@
-"""The JSON layouts: Blender's `transforms_train.json`, and instant-ngp's and nerfstudio's `transforms.json`."""
+"""The JSON layouts: `transforms_train.json` (Blender) and `transforms.json` (instant-ngp, nerfstudio)."""
 
 import json
 import logging
@@ -228,7 +228,7 @@ def _listed_splits(document: dict[str, Any], path: Path, views: list[View]) -> d
 
 
 def _box(document: dict[str, Any], path: Path) -> np.ndarray | None:
-    """instant-ngp's box, where it says that the content ends there. A larger one makes room for a background."""
+    """instant-ngp's box, unless it is enlarged to make room for a background."""
     try:
         if document.get("aabb") is not None:
             box = np.array(document["aabb"], dtype=np.float64).reshape(2, 3)
@@ -242,5 +242,6 @@ def _box(document: dict[str, Any], path: Path) -> np.ndarray | None:
     except (TypeError, ValueError):
         pass
     raise UserError(
-        f'{path}: "aabb" must hold a lowest and a highest corner, "offset" one or three numbers, and "scale" a positive one.'
+        f'{path}: "aabb" must hold a lowest and a highest corner, "offset" one or three numbers, '
+        'and "scale" a positive one.'
     )
