@@ -118,10 +118,10 @@ def paper_rows(config: Config, train_views: int) -> dict[str, Settings]:
         "2-no-encoding": no_encoding,
         "3-no-view-dirs": {"view_dirs": False},
         **({"4-one-network": single} if single else {}),
-        f"5-{quarter}-views": {"train_views": quarter},
-        f"6-{half}-views": {"train_views": half},
-        "7-5-frequencies": {"pos_freqs": 5, "dir_freqs": 2},
-        "8-15-frequencies": {"pos_freqs": 15, "dir_freqs": 6},
+        f"5-views-{quarter}": {"train_views": quarter},
+        f"6-views-{half}": {"train_views": half},
+        "7-frequencies-5": {"pos_freqs": 5, "dir_freqs": 2},
+        "8-frequencies-15": {"pos_freqs": 15, "dir_freqs": 6},
         "9-complete": {},
     }
 

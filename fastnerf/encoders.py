@@ -3,31 +3,44 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import imageio.v2 as imageio
 import numpy as np
 from PIL import GifImagePlugin, Image
 
 from fastnerf import files
-from fastnerf.errors import require
+from fastnerf.errors import UserError, require
 
 Write = Callable[[np.ndarray], None]
-# Players guess the colour matrix from the size unless it is stated. A short look-ahead bounds x264's memory.
-H264 = "-preset veryfast -crf 18 -vf scale=out_color_matrix=bt709 -colorspace bt709 -movflags +faststart"
+# zerolatency stops x264 from holding frames. Players guess the colour matrix unless it is stated.
+H264 = "-preset veryfast -tune zerolatency -crf 20 -vf scale=out_color_matrix=bt709 -colorspace bt709"
 
 
 @contextmanager
 def mp4(path: Path, fps: float) -> Iterator[Write]:
     """H.264 in 4:2:0, which plays everywhere but needs even sides: an odd one repeats its last line."""
     require("imageio_ffmpeg", "video")  # brings its own ffmpeg
+    plugin: Any = "FFMPEG"
+    options: dict[str, Any] = {"quality": None, "macro_block_size": 1, "ffmpeg_log_level": "error"}
+
+    @contextmanager
+    def briefly() -> Iterator[None]:  # imageio's messages quote the whole command and log
+        try:
+            yield
+        except OSError as error:
+            raise UserError(f"Cannot write {path}: ffmpeg stopped early. Is the disk full?") from error
+
+    def write(frame: np.ndarray) -> None:
+        with briefly():
+            writer.append_data(np.pad(frame, [(0, side % 2) for side in frame.shape[:2]] + [(0, 0)], "edge"))
+
     with files.atomic(path.absolute()) as partial:
-        options = {"fps": fps, "quality": None, "macro_block_size": 1, "output_params": H264.split()}
-        with imageio.get_writer(partial, "FFMPEG", ffmpeg_log_level="error", **options) as writer:  # type: ignore[arg-type]
-            yield lambda frame: writer.append_data(
-                np.pad(frame, ((0, frame.shape[0] % 2), (0, frame.shape[1] % 2), (0, 0)), mode="edge")
-            )
+        with imageio.get_writer(partial, plugin, fps=fps, output_params=H264.split(), **options) as writer:
+            yield write
         # imageio ignores ffmpeg's exit status. The index is written last, so a file cut short fails to open.
-        imageio.get_reader(partial, "FFMPEG").close()  # type: ignore[arg-type]
+        with briefly():
+            imageio.get_reader(partial, plugin).close()
 
 
 @contextmanager

@@ -107,14 +107,10 @@ def evaluate(
             log.warning("Not scoring %s: its mask leaves no pixel", images.names[index])
             results.append((None, True))
             continue
-        pair = compare(run, images, index)
+        pair = _saved(run, images, index, mask, Path(save, split)) if save else compare(run, images, index)
         distance = network(*pair, mask) if network else None
         view = ViewScore(index, images.names[index], psnr(*pair, mask), metrics.ssim(*pair, mask), distance)
         results.append((view, mask is not None))
-        if save is not None:
-            for name, image in (("render", pair[0]), ("error", error_map(*pair, mask))):
-                with files.atomic(Path(save, f"{split}-{index:04}-{name}.png")) as partial:
-                    iio.imwrite(partial, image.numpy())
     results = distributed.collect(results)
     scored = [view for view, _ in results if view]
     if not scored:
@@ -165,6 +161,17 @@ def error_map(render: Tensor, truth: Tensor, mask: Tensor | None = None) -> Tens
     if mask is not None:
         error *= mask[..., None]
     return metrics.to_bytes(12 * error - torch.arange(3))
+
+
+def _saved(run: Run, split: Split, index: int, mask: Tensor | None, stem: Path) -> tuple[Tensor, Tensor]:
+    with (
+        files.atomic(Path(f"{stem}-{index:04}-render.png")) as render_file,
+        files.atomic(Path(f"{stem}-{index:04}-error.png")) as error_file,
+    ):
+        render, truth = compare(run, split, index)
+        iio.imwrite(render_file, render.numpy())
+        iio.imwrite(error_file, error_map(render, truth, mask).numpy())
+    return render, truth
 
 
 def _lpips(run: Run) -> metrics.Lpips | None:

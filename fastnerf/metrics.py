@@ -3,7 +3,9 @@
 Images are [H, W, 3] uint8. A mask is [H, W] bool, and a pixel where it is False has no effect on a score.
 """
 
+import contextlib
 import math
+import sys
 
 import torch
 import torch.nn.functional as F
@@ -50,7 +52,8 @@ class Lpips:
     def __init__(self, device: torch.device) -> None:
         module = require("torchmetrics.image.lpip", "lpips")
         try:
-            self.network = module.LearnedPerceptualImagePatchSimilarity(net_type="vgg").to(device)
+            with contextlib.redirect_stdout(sys.stderr):  # the download announces itself among the results
+                self.network = module.LearnedPerceptualImagePatchSimilarity(net_type="vgg").to(device)
         except Exception as error:  # torchvision is absent or does not match torch, or the download failed
             raise UserError(
                 f"VGG could not be loaded ({error}). It needs pip install '.[lpips]' and, once, the internet."

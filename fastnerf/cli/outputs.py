@@ -2,11 +2,14 @@
 
 from dataclasses import fields, make_dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
-from tyro.conf import Positional
+from tyro.conf import Positional, arg
 
 from fastnerf.config import Box, Config, Precision
+
+Device = Annotated[str, arg(help="auto, cpu, cuda or cuda:N.")]
+Operands = Annotated[Precision, arg(help="Operands of matrix products; auto takes the fastest.")]
 
 
 def evaluate(
@@ -17,8 +20,8 @@ def evaluate(
     lpips: bool = False,
     save: Path | None = None,
     json: bool = False,
-    device: str = "auto",
-    precision: Precision = "auto",
+    device: Device = "auto",
+    precision: Operands = "auto",
 ) -> None:
     """Score a run on held-out views.
 
@@ -30,8 +33,6 @@ def evaluate(
         lpips: Add LPIPS on VGG, whose weights are downloaded on first use.
         save: A folder for each render and its error map.
         json: Print JSON.
-        device: auto, cpu, cuda or cuda:N.
-        precision: Operands of matrix products.
     """
     from fastnerf import distributed, evaluation, runs
 
@@ -49,8 +50,8 @@ def render(
     fps: float = 30,
     depth: bool = False,
     opacity: bool = False,
-    device: str = "auto",
-    precision: Precision = "auto",
+    device: Device = "auto",
+    precision: Operands = "auto",
 ) -> None:
     """Render a video or frames along a camera path.
 
@@ -64,8 +65,6 @@ def render(
         fps: Frames a second.
         depth: Also write depth: coloured, and as .npy in the scene's units.
         opacity: Also write opacity.
-        device: auto, cpu, cuda or cuda:N.
-        precision: Operands of matrix products.
     """
     from fastnerf import rendering, runs
 
@@ -76,8 +75,8 @@ def view(
     run: Positional[Path],
     host: str = "127.0.0.1",
     port: int = 8080,
-    device: str = "auto",
-    precision: Precision = "auto",
+    device: Device = "auto",
+    precision: Operands = "auto",
 ) -> None:
     """Explore a run in the browser.
 
@@ -85,8 +84,6 @@ def view(
         run: A run folder.
         host: The address to listen on. There is no password, so prefer an SSH tunnel to changing this.
         port: If it is busy, the next free one.
-        device: auto, cpu, cuda or cuda:N.
-        precision: Operands of matrix products.
     """
     from fastnerf import runs, viewer
 
@@ -99,8 +96,8 @@ def mesh(
     resolution: int | None = None,
     box: Box | None = None,
     level: float | None = None,
-    device: str = "auto",
-    precision: Precision = "auto",
+    device: Device = "auto",
+    precision: Operands = "auto",
 ) -> None:
     """Extract a coloured mesh in the scene's coordinates.
 
@@ -110,8 +107,6 @@ def mesh(
         resolution: Grid cells along the box's longest side: 384 on a GPU and 160 on a CPU.
         box: Lowest corner then highest, in the scene's coordinates. By default, around what the cameras see.
         level: Density at the surface; lower is fuller. By default, from where rays stop.
-        device: auto, cpu, cuda or cuda:N.
-        precision: Operands of matrix products.
     """
     from fastnerf import meshing, runs
 

@@ -50,7 +50,7 @@ def test_the_nine_rows_carry_on_after_an_interruption(scene, tmp_path, monkeypat
     assert seconds == [row.seconds for row in result.rows[:3]]
     assert [row["steps"] for row in table(tmp_path)] == ["2"] * 9
     assert [row["psnr"] for row in table(tmp_path)] == [f"{row.scores.psnr:.2f}" for row in result.rows]
-    assert len(runs.load(tmp_path / "5-3-views").cameras["train"]) == 3
+    assert len(runs.load(tmp_path / "5-views-3").cameras["train"]) == 3
     with Image.open(tmp_path / "sheet.png") as sheet:
         assert sheet.size == (5 * ablation.TILE, 2 * (ablation.TILE + ablation.CAPTION))
     with pytest.raises(UserError, match="--seed"):

@@ -54,6 +54,7 @@ class MeanDifference(torch.nn.Module):
     def __init__(self, net_type):
         super().__init__()
         assert net_type == "vgg"
+        print("Downloading")
 
     def forward(self, first, second):
         assert first.shape[:2] == (1, 3)
@@ -65,13 +66,14 @@ def offline(net_type):
     raise OSError("no route to host")
 
 
-def test_lpips_gets_minus_one_to_one(monkeypatch):
+def test_lpips_gets_minus_one_to_one(monkeypatch, capsys):
     stand_in_lpips(monkeypatch, MeanDifference)
     lpips, black = metrics.Lpips(torch.device("cpu")), torch.zeros(20, 24, 3, dtype=torch.uint8)
     assert lpips(black, black + 255) == 2
     assert lpips.network.extremes == (-1, 1)
     assert lpips(black, black + 255, (torch.arange(24) < 6).expand(20, 24)) == 0.5
     assert lpips(black[:15], black[:15]) is None
+    assert not capsys.readouterr().out
 
 
 def test_lpips_without_its_backbone(monkeypatch):
