@@ -83,7 +83,7 @@ def estimate_poses(source: Path, out: Path, frames: int | None = None) -> Regist
         )
         if not models or too_few(len(models[0]), total):
             raise UserError(f"Too few images of {source} could be registered: {tally}. {CAPTURE_ADVICE}")
-        if len(models) > 1:
+        if any(set(other) - set(models[0]) for other in models[1:]):
             log.warning("The images fell into separate models (%s); keeping the first.", tally)
         left_out = sorted(originals.keys() - set(models[0]))
         report = Registration(

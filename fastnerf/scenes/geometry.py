@@ -136,7 +136,7 @@ def _around_focus(rig: Rig) -> Space:
     # The radius of the sphere in view stays close to the cube's 1.5, whatever the lens.
     distance = np.clip(BLENDER_DISTANCE, 1.1 / np.sin(half_angle), 1.75 / np.sin(half_angle))
     scale = distance / (np.median(distances) or 1)
-    if np.abs(distances - BLENDER_DISTANCE).max() + np.abs(centre).max() + abs(scale - 1) < 1e-3:
+    if np.abs(distances - BLENDER_DISTANCE).max() + np.abs(centre).max() + abs(scale - 1) < 0.05:
         return Space(up=_vector(rig.up))
     near = max(distances.min() * scale - (BLENDER_DISTANCE - 2), 0.05)
     far = distances.max() * scale + (6 - BLENDER_DISTANCE)
@@ -263,8 +263,13 @@ def _forward(rig: Rig, capture: Capture) -> Space:
 
 
 def _unbounded(rig: Rig, capture: Capture) -> Space:
-    if rig.focus is not None:
-        centre = rig.focus
+    focus = rig.focus
+    if focus is not None and capture.depths is not None:
+        nearest, farthest = np.median(capture.depths, axis=0)
+        if not nearest / 2 < np.median(rig.depths(focus)) < farthest:
+            focus = None  # the axes cross by chance, away from the content
+    if focus is not None:
+        centre = focus
         distance = float(np.median(rig.distances(centre)))
     else:
         # Inside a room or along a street, the subject is all that lies around the cameras.
@@ -279,7 +284,7 @@ def _unbounded(rig: Rig, capture: Capture) -> Space:
     if capture.depths is not None:
         near = min(0.75 * float(np.percentile(capture.depths[:, 0], 5)), 0.5 * distance)
     else:
-        near = 0.03 * distance if rig.focus is None else 0.25 * float(np.percentile(rig.distances(centre), 5))
+        near = 0.03 * distance if focus is None else 0.25 * float(np.percentile(rig.distances(centre), 5))
     x = _unit(np.cross(np.eye(3)[1 if abs(rig.up[1]) < 0.9 else 2], rig.up))
     return Space(
         kind="unbounded",

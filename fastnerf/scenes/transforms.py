@@ -71,6 +71,14 @@ def read_cameras(path: Path, size: Size) -> Cameras:
 def _load(path: Path, named: bool = True) -> dict[str, Any]:
     try:
         document = json.loads(read_limited(path))
+    except json.JSONDecodeError as error:
+        near = error.doc[max(error.pos - 20, 0) : error.pos + 20]
+        raise UserError(
+            f"{path} is not valid JSON at line {error.lineno}, near {near!r}: {error.msg}. "
+            "JSON allows no comments or trailing commas."
+            if error.doc.strip()
+            else f"{path} is empty."
+        ) from error
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON: {error}") from error
     frames = document.get("frames") if isinstance(document, dict) else None

@@ -198,6 +198,11 @@ def test_bad_text(tmp_path, name, text):
     assert_refused(tmp_path, name)
 
 
+def test_a_comment_in_json_is_quoted(tmp_path):
+    (tmp_path / "transforms.json").write_text('{\n// my scene\n"frames": []}')
+    assert_refused(tmp_path, "line 2", "// my scene", "comments")
+
+
 def test_limit_on_views(tmp_path):
     (tmp_path / "transforms.json").write_text(json.dumps({"frames": [{}] * (images.MAX_IMAGES + 1)}))
     assert_refused(tmp_path, f"limit is {images.MAX_IMAGES:,}")
@@ -209,6 +214,7 @@ def test_limit_on_json_size(tmp_path):
     assert_refused(tmp_path, "limit is 128 MiB")
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("side", [13_000, 100_000])
 def test_limit_on_image_size_is_read_from_the_header(tmp_path, side):
     file = Shoot().blender(tmp_path) / "train/000.png"
