@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from fastnerf import backend, checkpointing, distributed, planning, runs
+from fastnerf import backend, saving, distributed, planning, runs
 from fastnerf.checking import check_kernels
 from fastnerf.config import Config
 from fastnerf.errors import UserError, require
@@ -51,6 +51,8 @@ def fit(
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices=[chosen.device] if chosen.gpu else []))
         stack.enter_context(torch.enable_grad())
+        torch.set_flush_denormal(True)  # Adam's moments of rarely seen parameters decay into slow denormals
+        stack.callback(torch.set_flush_denormal, False)
         folder = distributed.on_first(lambda: stack.enter_context(runs.claim(source, out, resume, overwrite)))
         run, data, trainer, done = _prepare(folder, source, config, chosen, resume)
         if done:
@@ -91,7 +93,7 @@ def _prepare(
     torch.manual_seed(config.seed)
     model = model_class(config)(config, manifest.space if saved else scene.space, chosen)
     if saved:
-        trainer, done = checkpointing.restore(folder, model, scene)
+        trainer, done = saving.restore(folder, model, scene)
     else:
         trainer, done = Trainer(model.to(chosen.device), scene), False
     cameras = {name: split.cameras for name, split in scene.splits.items()}
@@ -120,7 +122,7 @@ def _train(run: Run, trainer: Trainer, tensorboard: bool, done: bool) -> None:
             assert reporter and run.folder
             with run.lock:
                 reporter.update()
-                checkpointing.save(run.folder, trainer, finished)
+                saving.save(run.folder, trainer, finished)
             reporter.thumbnail()
 
         reported = saved = trainer.seconds
