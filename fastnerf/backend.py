@@ -1,8 +1,10 @@
 """The one place that chooses a device, a precision, and between Triton and PyTorch."""
 
+import ctypes
 import logging
 import os
 import re
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -83,6 +85,7 @@ def choose(device: str = "auto", precision: str = "auto") -> Backend:
         dtype = DTYPES.get(
             precision, torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
         )
+        _keep_freed_memory()
         return Backend(torch.device("cpu"), dtype, fused=precision == "fp16")
     if not (match := re.fullmatch(r"cuda(?::(\d+))?", device)):
         raise UserError(f"--device must be auto, cpu, cuda or cuda:N, not {device!r}")
@@ -97,6 +100,13 @@ def choose(device: str = "auto", precision: str = "auto") -> Backend:
     if obstacle:
         log.warning("Using PyTorch instead of the Triton kernels: %s", obstacle)
     return Backend(torch.device("cuda", index), dtype, fused=dtype == torch.float16 and not obstacle)
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back at once, and faulting them in again costs a CPU step up to 15%."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(-1, 256 << 20)  # M_TRIM_THRESHOLD
+        mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD
 
 
 def _triton_obstacle() -> str | None:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, fields
-from typing import Literal, get_args, get_origin
+from typing import Literal, cast, get_args, get_origin
 
 from fastnerf.errors import UserError, check_range
 
@@ -37,10 +37,7 @@ class SceneConfig:
             if field.name in LIMITS:
                 check_range(flag(field.name), value, *LIMITS[field.name])
         if self.box is not None:
-            box = tuple(map(float, self.box))
-            if len(box) != 6 or not all(0 < high - low < math.inf for low, high in zip(box, box[3:])):
-                raise UserError(f"--box takes the lowest corner and then the highest, not {box}")
-            object.__setattr__(self, "box", box)
+            object.__setattr__(self, "box", checked_box("--box", self.box))
 
 
 @dataclass(frozen=True)
@@ -110,6 +107,12 @@ LIMITS: dict[str, tuple[float, float]] = {
     "fine_samples": (0, 1024),
     "grid": (4, 1024),
 }
+
+
+def checked_box(name: str, box: Box) -> Box:
+    if len(box) != 6 or not all(0 < high - low < math.inf for low, high in zip(box, box[3:])):
+        raise UserError(f"{name} takes the lowest corner and then the highest, not {tuple(box)}")
+    return cast(Box, tuple(map(float, box)))
 
 
 def flag(name: str) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from fastnerf import backend, saving, distributed, planning, runs
+from fastnerf import backend, distributed, planning, runs, saving
 from fastnerf.checking import check_kernels
 from fastnerf.config import Config
 from fastnerf.errors import UserError, require

@@ -49,9 +49,10 @@ class Space:
             focal = constant(self.ndc, origins.device, origins.dtype)
             start, slope = self._near_plane(origins, directions)
             # A ray that does not point forward meets nothing: it is parked outside the box.
-            xy = torch.where(directions[:, 2:] < 0, origins[:, :2] + start * directions[:, :2], 1e3)
+            ahead = directions[:, 2:] < 0
+            xy = torch.where(ahead, origins[:, :2] + start * directions[:, :2], 1e3)
             origins = F.pad(focal * xy, (0, 1), value=-1)
-            directions = F.pad(focal * (slope - xy), (0, 1), value=2)
+            directions = F.pad(focal * (slope - xy) * ahead, (0, 1), value=2)
         return Rays(*(x.float().contiguous() for x in (origins, directions, views)))
 
     def depth(

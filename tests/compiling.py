@@ -37,13 +37,21 @@ def describe(kernel):
         usage = subprocess.check_output(
             [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
         )
+        hopper = "wgmma.mma_async" in kernel.asm["ptx"]
+        sass = (
+            subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, file.name], text=True)
+            if hopper
+            else ""
+        )
     ptx = kernel.asm["ptx"]
     return {
         "name": kernel.name,
         "shared": kernel.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spills": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "mma": "HGMMA" if "wgmma.mma_async" in ptx else "HMMA" if "mma.sync" in ptx else None,
+        "mma": "HGMMA" if hopper else "HMMA" if "mma.sync" in ptx else None,
+        # ptxas gave up on overlapping products, and waits after each.
+        "serialised": hopper and sass.count("WARPGROUP.DEPBAR") >= sass.count("HGMMA"),
         "async_copies": "cp.async" in ptx,
         # A Hopper product whose left operand is a list of registers; ptxas 12.9 can corrupt those.
         "register_operands": bool(re.search(r"wgmma\.mma_async\S* \{[^}]*\}, \{", ptx)),

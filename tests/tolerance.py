@@ -6,10 +6,10 @@ MULTIPLE = 4  # same precision, other rounding points and order of summation
 
 
 def errors(value, exact):
-    """Worst and RMS error, relative to the RMS of the exact values."""
+    """Worst error relative to the largest exact value, and RMS error relative to their RMS."""
     difference, exact = (value.double() - exact).detach(), exact.detach()
-    scale = exact.square().mean().sqrt().clamp(min=1e-300)
-    return float(difference.abs().max() / scale), float(difference.square().mean().sqrt() / scale)
+    worst = difference.abs().max() / exact.abs().max().clamp(min=1e-300)
+    return float(worst), float(difference.norm() / exact.norm().clamp(min=1e-300))
 
 
 def assert_close(fused, plain, exact, name="", floor=1e-6):

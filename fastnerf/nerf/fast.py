@@ -15,7 +15,7 @@ from fastnerf.space import Rays, Space
 from fastnerf_kernels import field_torch, render_torch
 
 STOP, CUTOFF = 1e-3, 1e-3
-BUDGET = 16
+BUDGET = 8
 RATE, ADAM = 3e-3, 3e-3
 BIAS = -1.0
 HOLD, WARM = 0.3, 20

@@ -57,13 +57,15 @@ def store_gradient(d_ptr: tl.tensor, d: tl.tensor, d_bias_ptr: tl.tensor) -> Non
     """Ends with a barrier, since other warps read this gradient next."""
     column = tl.arange(0, d.shape[1])
     tl.store(d_ptr + column[None, :], d.to(tl.float16))
-    tl.atomic_add(d_bias_ptr + column, tl.sum(d, axis=0), sem="relaxed")  # to this program's own row
+    tl.atomic_add(
+        d_bias_ptr + column, tl.sum(d.to(tl.float32), axis=0), sem="relaxed"
+    )  # to this program's own row
     tl.debug_barrier()
 
 
 @triton.jit
 def through_relu(d: tl.tensor, h_ptr: tl.tensor) -> tl.tensor:
-    return tl.where(tl.load(h_ptr + tl.arange(0, d.shape[1])[None, :]) > 0, d, 0.0)
+    return tl.where(tl.load(h_ptr + tl.arange(0, d.shape[1])[None, :]) > 0, d.to(tl.float16), 0.0)
 
 
 @triton.jit(do_not_specialize=["start", "chunk", "length"])
@@ -111,9 +113,11 @@ def chain_kernel(
             view_layer(row_ptr, views_ptr, sample // length, used, view_ptr, biases_ptr, P, D, ROW, SLAB)
             d_view = product(tl.zeros((TILE, 128), tl.float32), d_ptr + RAW_BIAS, colour_ptr, 16, 16, True)
             store_gradient(d_ptr + VIEW_BIAS, through_relu(d_view, row_ptr), d_bias_ptr + VIEW_BIAS)
-        d_last = product(tl.zeros((TILE, 256), tl.float32), d_ptr + RAW_BIAS, head_ptr, 16, 16, True)
+        d_last = tl.zeros((TILE, 256), tl.float32)
         if D > 0:
             d_last = product(d_last, d_ptr + VIEW_BIAS, view_ptr, 128, SLAB, True)
+        # Last, because ptxas serialises all of a kernel's products if a loop follows this single one.
+        d_last = product(d_last, d_ptr + RAW_BIAS, head_ptr, 16, 16, True)
         store_gradient(d_ptr + 7 * 256, through_relu(d_last, h_ptr + 7 * 256), d_bias_ptr + 7 * 256)
         for back in range(7):
             layer = 6 - back
@@ -240,7 +244,7 @@ def field_backward(
             size=len(matrices),
             ROW=arguments["ROW"],
             SLAB=arguments["SLAB"],
-            num_warps=8,
+            num_warps=4,
             **window,
         )
     return d_matrices.sum(dim=0), d_biases.sum(dim=0)

@@ -16,7 +16,7 @@ def dense_relu(
     bias: Tensor,  # [out]
 ) -> Tensor:  # [N, out]
     onednn = x.is_cpu and x.dtype in (torch.float32, torch.bfloat16) and torch.backends.mkldnn.is_available()
-    if onednn and not torch.compiler.is_compiling():
+    if onednn and torch.backends.mkldnn.enabled and not torch.compiler.is_compiling():
         return _OneDnn.apply(x, weight, bias)
     return torch.addmm(bias, x, weight).relu()
 

@@ -32,13 +32,18 @@ class Field(NamedTuple):
     def direction_inputs(self) -> int:
         return len(self.weights[VIEW]) - WIDTH if len(self.weights) > VIEW else 0
 
-    def operands(self, dtype: torch.dtype) -> "Field":
-        """A detached copy with the wide layers in `dtype`; the outputs keep their precision."""
+    def cast(self, dtype: torch.dtype) -> "Field":
+        """The wide layers in `dtype`; the outputs keep their precision."""
         weights, biases = (
-            tuple(x.detach().to(x.dtype if i in (HEAD, COLOUR) else dtype) for i, x in enumerate(tensors))
+            tuple(x if layer in (HEAD, COLOUR) else x.to(dtype) for layer, x in enumerate(tensors))
             for tensors in (self.weights, self.biases)
         )
         return self._replace(weights=weights, biases=biases)
+
+    def detach(self) -> "Field":
+        return self._replace(
+            weights=tuple(map(Tensor.detach, self.weights)), biases=tuple(map(Tensor.detach, self.biases))
+        )
 
 
 @cache
@@ -95,7 +100,7 @@ def activate(field: Field, raw_sigma: Tensor) -> Tensor:
 
 def density(field: Field, points: Tensor, dtype: torch.dtype) -> Tensor:  # [N, 3], already contracted -> [N]
     """Density alone, without gradients."""
-    field = field.operands(dtype)
+    field = field.detach().cast(dtype)
     chunks = points.split(chunk_samples(points.device))
     raw = [_output(field, HEAD, trunk(field, pad_rows(chunk)))[: len(chunk), -1] for chunk in chunks]
     return activate(field, torch.cat(raw))

@@ -55,7 +55,7 @@ def render(
     dtype: torch.dtype,  # of the products' operands
 ) -> Rendered:
     samples.check()
-    operands = field.operands(dtype)
+    operands = field.detach().cast(dtype)
     raw = _march(operands, samples, stop)
     raw = _Recompute.apply(raw, operands, samples, cutoff, *field.weights, *field.biases)
     return _composite(field, samples, raw, stop)

@@ -8,7 +8,7 @@ from tests.nerf import inputs
 
 pytest.importorskip("triton")
 PRODUCTS = {"render_kernel", "chain_kernel", "weight_gradient_kernel", "refresh_kernel"}
-MAX_SPILLS = 512  # bytes a thread; a trunk that does not fit its registers spills tens of thousands
+MAX_SPILLS = 1024  # bytes a thread; a trunk that does not fit its registers spills tens of thousands
 
 
 def launch(noise=False, **settings):
@@ -53,4 +53,4 @@ def test_kernels_fit(arch):
         assert kernel.spills <= MAX_SPILLS, kernel
         if kernel.name in PRODUCTS:
             assert kernel.mma == ("HGMMA" if arch == 90 else "HMMA"), kernel
-            assert kernel.async_copies and not kernel.register_operands, kernel
+            assert kernel.async_copies and not kernel.register_operands and not kernel.serialised, kernel

@@ -1,0 +1,70 @@
+"""The harness: pytest-benchmark, plus device synchronisation, warm-up timed apart, and peak memory."""
+
+import os
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from bench.machine import describe, peak_memory, synchronize
+from fastnerf import backend as backends
+
+
+def pytest_addoption(parser):
+    parser.addoption("--seconds", type=float, help="training budget of each time-to-quality run")
+    parser.addoption("--tiny", action="store_true", help="shrink every input, to rehearse")
+
+
+def pytest_benchmark_update_machine_info(config, machine_info):
+    machine_info["fastnerf"] = describe()
+
+
+@pytest.fixture(scope="session")
+def backend():
+    """The fastest that this machine has."""
+    return backends.choose()
+
+
+@pytest.fixture(scope="session")
+def tiny(request):
+    return request.config.getoption("--tiny")
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of real scenes and weights, or None."""
+    return Path(os.environ["FASTNERF_DATA"]) if "FASTNERF_DATA" in os.environ else None
+
+
+@pytest.fixture
+def measure(benchmark):
+    """`measure(function, group)` gives the median seconds a call. Contenders in a group share a table."""
+
+    def run(function, group, rounds=None, **extra):
+        gpu = torch.cuda.is_available()
+        calls = 10 if gpu else 1  # to a synchronisation
+
+        def finished():
+            for _ in range(calls):
+                function()
+            synchronize()
+
+        with peak_memory() as peak:
+            start = time.perf_counter()
+            finished()  # compiles, and on a GPU captures graphs
+            warm_up = time.perf_counter() - start
+            benchmark.group = f"{group} ({calls} calls)" if gpu else group
+            benchmark.pedantic(finished, rounds=rounds or (10 if gpu else 3))
+        seconds = benchmark.stats.stats.median / calls if benchmark.stats else None
+        benchmark.extra_info.update(seconds=seconds, warm_up_seconds=warm_up, peak_bytes=peak.bytes, **extra)
+        return seconds
+
+    return run
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    for result in config._benchmarksession.benchmarks:
+        figures = {k: round(v, 4) if isinstance(v, float) else v for k, v in result.extra_info.items()}
+        figures.pop("curve", None)
+        terminalreporter.write_line(f"{result.name}: {figures}")

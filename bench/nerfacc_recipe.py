@@ -1,0 +1,52 @@
+"""nerfacc's settings on our PyTorch path in mixed precision. It is not nerfacc's code, and has none of its kernels."""
+
+import torch
+
+from fastnerf.model import Group, Pixels, Prediction
+from fastnerf.nerf import FastNerf
+from fastnerf.nerf.network import Network
+from fastnerf.nerf.occupancy import Occupancy
+from fastnerf_kernels import occupancy_torch, render_torch
+
+STEP, SAMPLES = 5e-3, 2**16
+
+
+class NerfaccRecipe(FastNerf):
+    """Its smooth-L1 loss is half our squared error for colours in [0, 1], which Adam does not notice."""
+
+    plain = True
+    batches = None  # the trainer's, whose size follows the samples used
+
+    def __init__(self, config, space, backend):
+        super().__init__(config, space, backend)
+        self.network = Network(config, space, smooth=False, density_bias=0.1)
+        self.occupancy = Occupancy(space, 0.0, size=128 if backend.gpu else 16, budget=1)
+        self.occupancy.step.fill_(STEP)
+        self.occupancy.grid.zero_()
+
+    def predict(self, rays, jitter):
+        result = self._render(render_torch.Samples(*rays, *self.occupancy.march(rays, jitter, self.backend)))
+        used = max(int((result.weights > 0).sum()), 1)
+        self.batches.size = min(max(self.batches.size * SAMPLES // used, 1), 65536)
+        return Prediction([Pixels(*result[:3])])
+
+    def groups(self):
+        return [Group(list(self.parameters()), 5e-4)]
+
+    def rate(self, step, progress):
+        return 0.33 ** sum(progress >= mark for mark in (1 / 2, 3 / 4, 5 / 6, 9 / 10))
+
+    @torch.no_grad()
+    def maintain(self, step, progress):
+        if step % 16 == 0:
+            grid, occupied = self.occupancy.grid, self.occupancy.occupied
+            chosen = (torch.rand_like(grid) < (1 if step < 256 else 0.25)) | occupied
+            cells = chosen.flatten().nonzero()[:, 0]
+            jitter, field = torch.rand(len(cells), 3, device=grid.device), self.network.field()
+            occupancy_torch.refresh_(
+                grid, cells, jitter, field, self.occupancy.box, STEP, 0.95, self.backend.dtype
+            )
+            torch.gt(grid, grid.mean().clamp(max=0.01), out=occupied)
+
+    def _render(self, samples):
+        return render_torch.render(self.network.field(), samples, 1e-4, 0.0, self.backend.dtype)

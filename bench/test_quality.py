@@ -1,0 +1,98 @@
+"""Time to quality: `pytest bench -m quality [--seconds N]`. Lego under FASTNERF_DATA, else the built-in scene."""
+
+import time
+from dataclasses import replace
+from statistics import fmean
+
+import pytest
+import torch
+
+from bench.machine import peak_memory, synchronize
+from bench.nerfacc_recipe import NerfaccRecipe
+from fastnerf import load_scene
+from fastnerf.cameras import evenly_spaced
+from fastnerf.checking import check_kernels
+from fastnerf.config import Config
+from fastnerf.evaluation import compare
+from fastnerf.methods import model_class
+from fastnerf.metrics import psnr
+from fastnerf.run import Run
+from fastnerf.train import Trainer
+
+MARKS = (
+    0.03,
+    0.06,
+    0.12,
+    0.25,
+    0.4,
+    0.6,
+    0.8,
+    1,
+)  # shares of the budget at which the clock stops for scoring
+
+
+def score(run, split, views):
+    return fmean(psnr(*compare(run, split, index)) for index in evenly_spaced(len(split), views))
+
+
+@pytest.mark.quality
+@pytest.mark.parametrize("name", ["nerf", "diver64", "diver32", "nerfacc_recipe"])
+def test_time_to_quality(benchmark, request, backend, data, tiny, name):
+    rival = name == "nerfacc_recipe"
+    if rival and not (backend.gpu or tiny):
+        pytest.skip("its settings are for a GPU")
+    seconds, downscale = request.config.getoption("--seconds"), 40 if tiny else 1 if backend.gpu else 4
+    config = Config(
+        method="nerf" if rival else name,
+        seconds=seconds,
+        downscale=downscale,
+        batch_rays=64 if rival else None,
+    )
+    kind, backend = (
+        (NerfaccRecipe, replace(backend, fused=False)) if rival else (model_class(config), backend)
+    )
+    torch.manual_seed(0)
+
+    start = time.perf_counter()
+    scene = load_scene(data and data / "nerf_synthetic/lego", config)
+    config = kind.complete(config, scene.space, backend, int(scene.splits["train"].cameras.sizes.max()))
+    trainer = Trainer(kind(config, scene.space, backend).to(backend.device), scene)
+    loaded = time.perf_counter()
+    if backend.fused:
+        check_kernels(trainer.model, trainer.batches.draw().rays)
+    if rival:
+        trainer.model.batches = trainer.batches
+    synchronize()
+    compiled = time.perf_counter()
+    run, curve, test = Run(trainer.model, {}, None, None), [], scene.splits["test"]
+
+    def train():
+        for mark in MARKS:
+            for _ in trainer.train():
+                if trainer.progress >= mark:
+                    break
+            if mark == 1:
+                trainer.finish()
+            curve.append(
+                {"seconds": trainer.seconds, "step": trainer.step, "psnr": score(run, test, 1 if tiny else 3)}
+            )
+
+    benchmark.group = "time to quality (these times include scoring)"
+    with peak_memory() as peak:
+        benchmark.pedantic(train, rounds=1)
+    views = 1 if tiny else min(len(test), 25)
+    benchmark.extra_info.update(
+        label="nerfacc's settings on our PyTorch path" if rival else name,
+        scene=scene.describe().splitlines()[0],
+        backend=str(trainer.model.backend),
+        load_seconds=loaded - start,
+        compile_seconds=compiled - loaded,
+        train_seconds=trainer.seconds,
+        steps=trainer.step,
+        skipped_steps=int(trainer.optimizer.skipped),
+        test_psnr=score(run, test, views),
+        test_views=views,
+        model_bytes=sum(tensor.nbytes for tensor in trainer.model.export().values()),
+        peak_bytes=peak.bytes,
+        curve=curve,
+    )

@@ -1,0 +1,70 @@
+"""Two gloo processes on loopback."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+import fastnerf
+from fastnerf import distributed, runs
+from tests.training.test_step import trainer
+
+
+@contextmanager
+def two_processes(*arguments):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    shared = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
+    shared |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    with ExitStack() as stack:
+        processes = []
+        for rank in "01":
+            command = [sys.executable, "-m", __name__, *map(str, arguments)]
+            processes.append(stack.enter_context(subprocess.Popen(command, env=shared | {"RANK": rank})))
+            stack.callback(processes[-1].kill)
+        yield processes
+
+
+def gradients(scene):
+    training = trainer(fastnerf.load_scene(scene), steps=1, batch_rays=64)
+    return training.optimizer.gradients(training.loss(training.batches.draw()))
+
+
+def test_gradients_equal_one_processs(scene, tmp_path):
+    with two_processes("gradients", scene, tmp_path) as processes:
+        assert [process.wait(120) for process in processes] == [0, 0]
+    for rank in range(2):
+        for shared, alone in zip(torch.load(tmp_path / f"{rank}.pt"), gradients(scene), strict=True):
+            assert (shared - alone).norm() < 2e-3 * alone.norm()
+
+
+def test_a_killed_rank_leaves_a_run_that_resumes(scene, tmp_path):
+    command = "fit", scene, "--out", tmp_path / "run", "--batch-rays", 32, "--resume", "--steps"
+    with two_processes(*command, 9999) as processes:
+        while not (tmp_path / "run" / runs.MODEL).exists():
+            assert processes[0].poll() is None
+            time.sleep(0.05)
+        processes[1].kill()
+        assert processes[0].wait(120) != 0
+    step = fastnerf.load(tmp_path / "run").step
+    with two_processes(*command, step + 3) as processes:
+        assert [process.wait(120) for process in processes] == [0, 0]
+    assert fastnerf.load(tmp_path / "run").step == step + 3
+
+
+if __name__ == "__main__":
+    from pathlib import Path
+
+    from fastnerf import cli, fitting
+
+    if sys.argv[1] == "gradients":
+        distributed.start()
+        torch.save(gradients(Path(sys.argv[2])), Path(sys.argv[3], f"{distributed.rank()}.pt"))
+    else:
+        fitting.SAVE_SECONDS = 0
+        cli.main(sys.argv[1:])

@@ -1,0 +1,130 @@
+"""The step: batches, the optimiser, and training through the kernels."""
+
+import logging
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+from fastnerf import load_scene
+from fastnerf.backend import Backend
+from fastnerf.batches import Batches
+from fastnerf.checking import check_kernels
+from fastnerf.config import Config
+from fastnerf.methods import model_class
+from fastnerf.model import Group
+from fastnerf.optim import Optimizer, orthogonalise
+from fastnerf.space import Space
+from fastnerf.train import Trainer
+
+CPU = Backend(torch.device("cpu"))
+
+
+def trainer(scene, backend=CPU, **settings):
+    config = Config(**settings)
+    torch.manual_seed(config.seed)
+    return Trainer(model_class(config)(config, scene.space, backend).to(backend.device), scene)
+
+
+@pytest.mark.parametrize("settings", [{"recipe": "paper", "coarse_samples": 8, "fine_samples": 8}, {}])
+def test_training_through_the_kernels_follows_pytorch(scene, device, settings):
+    """On a GPU the later steps replay as a graph."""
+    moves, errors = [], []
+    for backend in (Backend(device), Backend(device, torch.float16, fused=True)):
+        training = trainer(load_scene(scene), backend, steps=6, batch_rays=8, **settings)
+        start = nn.utils.parameters_to_vector(training.model.parameters()).detach()
+        errors.append([float(training.error) for _ in training.train()])
+        moves.append(nn.utils.parameters_to_vector(training.model.parameters()).detach() - start)
+        assert training.optimizer.skipped == 0
+    assert errors[1] == pytest.approx(errors[0], rel=0.02)
+    assert torch.cosine_similarity(*moves, dim=0) > 0.9
+
+
+@pytest.mark.parametrize("fault", [None, "wrong", "no compiler"])
+def test_faulty_kernels_fall_back_to_pytorch_in_one_line(scene, device, monkeypatch, caplog, fault):
+    from fastnerf_kernels import render_triton
+
+    backward = render_triton.field_backward
+
+    def faulty(*arguments):
+        if fault == "no compiler":
+            raise RuntimeError("Failed to find C compiler.\nMore")
+        return tuple(x * (2 if fault else 1) for x in backward(*arguments))
+
+    monkeypatch.setattr(render_triton, "field_backward", faulty)
+    monkeypatch.setattr(logging.getLogger("fastnerf"), "handlers", [])
+    training = trainer(load_scene(scene), Backend(device, torch.float16, fused=True), steps=1, batch_rays=8)
+    check_kernels(training.model, training.batches.draw().rays)
+    assert training.model.backend.fused == (fault is None)
+    assert len(caplog.text.splitlines()) == (fault is not None)
+
+
+def test_a_batch_that_misses_the_box_has_no_gradient(scene):
+    away = replace(load_scene(scene), space=Space(lower=(50, 50, 50), upper=(51, 51, 51)))
+    training = trainer(away, steps=1, batch_rays=16)
+    assert all((x == 0).all() for x in training.optimizer.gradients(training.loss(training.batches.draw())))
+    list(training.train())
+    assert all(x.isfinite().all() for x in training.model.parameters())
+
+
+def test_a_non_finite_step_is_skipped_and_counted():
+    matrix, vector = nn.Parameter(torch.randn(4, 6)), nn.Parameter(torch.randn(6))
+    optimizer = Optimizer(
+        [Group([matrix], 0.1, "muon"), Group([vector], 0.1)], replace(CPU, dtype=torch.float16)
+    )
+    optimizer.step((matrix @ vector).sum())
+    state = {"matrix": matrix, "vector": vector} | optimizer.tensors()
+    before = {name: tensor.clone() for name, tensor in state.items()}
+    optimizer.step((matrix @ vector).sum() * 1e36)  # finite until it is scaled
+    assert [name for name in state if not torch.equal(state[name], before[name])] == ["scale", "skipped"]
+    assert optimizer.skipped == 1 and optimizer.scale == before["scale"] / 2
+
+
+@pytest.mark.parametrize("shape", [(8, 24), (24, 8)])
+def test_updates_match_pytorchs_optimisers(shape):
+    start = torch.randn(shape)
+    ours, theirs = ([nn.Parameter(start.clone()) for _ in range(2)] for _ in range(2))
+    optimizer = Optimizer([Group(ours[:1], 0.01), Group(ours[1:], 0.01, "muon")], CPU)
+    muon = torch.optim.Muon(theirs[1:], 0.01, weight_decay=0, momentum=0.9, adjust_lr_fn="match_rms_adamw")
+    adam = torch.optim.Adam(theirs[:1], 0.01)
+    for _ in range(4):
+        gradient = torch.randn(shape)
+        optimizer.step(sum((parameter * gradient).sum() for parameter in ours))
+        theirs[0].grad = theirs[1].grad = gradient
+        adam.step()
+        muon.step()
+    torch.testing.assert_close(ours[0], theirs[0])
+    assert (ours[1] - theirs[1]).norm() < 0.3 * (theirs[1] - start).norm()  # both only approximate
+
+
+def test_orthogonalising_evens_out_singular_values():
+    matrices = torch.randn(2, 16, 40) * torch.logspace(0, -1.3, 16)[:, None]
+    values = torch.linalg.svdvals(orthogonalise(matrices, torch.float32))
+    assert values.min() > 0.5 and values.max() < 1.5
+
+
+def test_a_batch_holds_the_pixels_that_its_rays_pass_through(scene):
+    scene = load_scene(scene)
+    split, batch = scene.splits["train"], Batches(scene, 20, False, CPU.device).draw()
+    for direction, view, rgb, background in zip(
+        batch.rays.directions, batch.view, batch.rgb, batch.background
+    ):
+        x, y, _ = direction.double() @ split.cameras.poses[view, :, :3]
+        fx, fy, cx, cy = split.cameras.intrinsics[view]
+        column, row = float(x * fx + cx), float(cy - y * fy)
+        assert (column % 1, row % 1) == pytest.approx((0.5, 0.5), abs=1e-3)
+        pixel = split.image(int(view))[int(row), int(column)]
+        torch.testing.assert_close(rgb, pixel[:3] + (1 - pixel[3]) * background)
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_rays_go_where_the_error_is_and_the_reported_error_stays_fair(scene, plain):
+    batches = Batches(load_scene(scene), 4096, plain, CPU.device)
+    for _ in range(8):
+        batch = batches.draw()
+        reported = batches.report(batch, 1e-4 + (batch.view == 0) * 0.06)
+        batches.reweigh(crop=False)
+    share = (batch.view == 0).float().mean()
+    assert share == pytest.approx(1 / 6, abs=0.02) if plain else share > 0.4
+    assert reported == pytest.approx(0.01, rel=0.15)
