@@ -5,6 +5,7 @@ import json
 import psutil
 import pytest
 
+from fastnerf.config import SceneConfig
 from fastnerf.scenes import builtin, load_scene
 
 
@@ -13,7 +14,7 @@ def measure(benchmark, folder, rounds):
 
     def load():
         before = process.memory_info().rss
-        colours = load_scene(folder).splits["train"].pixels()[0]
+        colours = load_scene(folder, SceneConfig(train_all=True)).splits["train"].pixels()[0]
         benchmark.extra_info["resident_mb"] = round((process.memory_info().rss - before) / 1e6)
         return len(colours)
 

@@ -133,8 +133,8 @@ def _around_focus(rig: Rig) -> Space:
     half_angle = np.median(
         [np.arctan(max(np.divide(view.size, view.intrinsics[:2])) / 2) for view in rig.views]
     )
-    # The radius of the sphere in view stays close to the cube's 1.5, whatever the lens.
-    distance = np.clip(BLENDER_DISTANCE, 1.1 / np.sin(half_angle), 1.75 / np.sin(half_angle))
+    # Whatever the lens, the sphere in view fits the cube and nearly fills it.
+    distance = np.clip(BLENDER_DISTANCE, 1.1 / np.sin(half_angle), INNER / np.sin(half_angle))
     scale = distance / (np.median(distances) or 1)
     if np.abs(distances - BLENDER_DISTANCE).max() + np.abs(centre).max() + abs(scale - 1) < 0.05:
         return Space(up=_vector(rig.up))

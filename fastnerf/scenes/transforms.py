@@ -144,8 +144,8 @@ def _number(keys: dict[str, Any], key: str, default: float, where: str) -> float
         number = default if value is None else float(value)
     except (TypeError, ValueError, OverflowError):
         number = math.nan
-    if not math.isfinite(number):
-        raise UserError(f'{where}: "{key}" must be a finite number, not {value!r:.80}.')
+    if not abs(number) < 1e15:
+        raise UserError(f'{where}: "{key}" must be a number within ±1e15, not {value!r:.80}.')
     return number
 
 
@@ -247,7 +247,7 @@ def _box(document: dict[str, Any], path: Path) -> np.ndarray | None:
             return None
         if np.isfinite(box).all() and (box[0] < box[1]).all():
             return box
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         pass
     raise UserError(
         f'{path}: "aabb" must hold a lowest and a highest corner, "offset" one or three numbers, '
