@@ -1,5 +1,6 @@
 """The harness: pytest-benchmark, plus device synchronisation, warm-up timed apart, and peak memory."""
 
+import json
 import os
 import time
 from pathlib import Path
@@ -68,3 +69,18 @@ def pytest_terminal_summary(terminalreporter, config):
         figures = {k: round(v, 4) if isinstance(v, float) else v for k, v in result.extra_info.items()}
         figures.pop("curve", None)
         terminalreporter.write_line(f"{result.name}: {figures}")
+
+
+@pytest.fixture(autouse=True)
+def record(request, benchmark):
+    """Append each figure to the file that `python -m bench` names, at once: a later hang must not lose it."""
+    yield
+    if benchmark.stats and (path := os.environ.get("FASTNERF_FIGURES")):
+        stats = {"median": benchmark.stats.stats.median, "iqr": benchmark.stats.stats.iqr}
+        with open(path, "a") as file:
+            print(
+                json.dumps(
+                    {"name": request.node.name, "group": benchmark.group} | stats | benchmark.extra_info
+                ),
+                file=file,
+            )

@@ -31,7 +31,7 @@ def paper_model(case, scene, data, backend, rays):
     """`live`: a thin fog. `trained`: the authors' Lego. `sparse` stands in for it: one sample in six is dense."""
     torch.manual_seed(0)
     model = PaperNerf(Config(recipe="paper", steps=10**9, batch_rays=rays), scene.space, backend)
-    model.crop_steps, model.rate = 0, lambda step, progress: 0.0
+    model.rate = lambda step, progress: 0.0
     if case == "trained":
         load_authors(model, data)
     if case == "sparse":
@@ -56,6 +56,7 @@ def test_paper_step(measure, backend, scene, data, rays, case, name):
     case = "sparse" if case == "trained" and not data else case
     trainer = Trainer(paper_model(case, scene, data, contender(name, backend), rays), scene)
     agree(trainer.model, trainer.batches.draw().rays)
+    trainer.step = 1024  # past the start, whose rays favour the object
     steps = trainer.train()
     measure(lambda: next(steps), f"paper step, {case}, {rays} rays")
     assert trainer.optimizer.skipped == 0

@@ -51,9 +51,10 @@ class Batches:
         self.corner = torch.stack([index % columns, index // columns], dim=1) * side
         self.extent = (sizes - self.corner).clamp(max=side)
         self.area = self.extent.prod(dim=1) / len(pixels)
-        self.central = ((4 * (self.corner + self.extent) > sizes) & (4 * self.corner < 3 * sizes)).all(dim=1)
 
         self.error = torch.full_like(self.area, 0.01)  # running mean squared error
+        if self.space.kind == "bounded":
+            self.error = self._error_of_nothing()
         self.recent = self.area.new_zeros(len(self.area), 2)  # errors and rays since the last `reweigh`
         self.odds = torch.ones_like(self.area)  # relative to drawing pixels uniformly
         self.cdf = self.area.double().cumsum(dim=0)
@@ -67,8 +68,7 @@ class Batches:
         u = torch.rand(self.size, 7, dtype=torch.float64, device=self.device)
         u = u[distributed.rank() :: distributed.size()]
         tile = torch.searchsorted(self.cdf, u[:, 0] * self.cdf[-1], right=True).clamp_(max=len(self.cdf) - 1)
-        view, xy = self.view[tile], self.corner[tile] + (u[:, 1:3] * self.extent[tile]).long()
-        pixel = self.starts[view] + xy[:, 1] * self.cameras.sizes[view, 0] + xy[:, 0]
+        view, xy, pixel = self._locate(tile, u[:, 1:3])
         colour, alpha = (self.pixels[pixel] / 255).split([3, 1], dim=1)
         background = (
             u[:, 4:].float() if self.random_background else constant(self.space.background, self.device)
@@ -88,16 +88,15 @@ class Batches:
         correction = (batch.weight > 0) / self.odds[batch.tile]
         return (error * correction).sum() / correction.sum().clamp(min=1e-10)
 
-    def reweigh(self, crop: bool) -> None:
-        """Set the odds from the errors so far; `crop` keeps to the middle half of each width and height."""
-        distributed.average_([self.recent])
-        errors, rays = (self.recent * distributed.size()).unbind(dim=1)
-        self.error.lerp_(errors / rays.clamp(min=1), 1 - 0.7**rays)
+    def reweigh(self, early: bool) -> None:
+        """Set the odds from the errors so far. Plain batches are uniform, once they are no longer `early`."""
+        if not self.plain:
+            distributed.average_([self.recent])
+            errors, rays = (self.recent * distributed.size()).unbind(dim=1)
+            self.error.lerp_(errors / rays.clamp(min=1), 1 - 0.7**rays)
         self.recent.zero_()
-        odds = torch.ones_like(self.error) if self.plain else (self.error + 1e-12) ** POWER
+        odds = (self.error + 1e-12) ** (POWER if early or not self.plain else 0)
         odds = odds + FLOOR * (odds * self.area).sum()
-        if crop and self.space.kind == "bounded":
-            odds = odds * self.central
         torch.div(odds, (odds * self.area).sum(), out=self.odds)
         torch.cumsum((self.odds * self.area).double(), dim=0, out=self.cdf)
 
@@ -107,3 +106,20 @@ class Batches:
             x, y = (torch.arange(min(stride, n) // 2, n, stride, device=self.device) for n in size)
             for xy in torch.cartesian_prod(y, x).flip(1).split(chunk):
                 yield self.space.rays(*self.cameras.rays(xy.new_full((1,), view), xy + 0.5))
+
+    def _locate(
+        self, tile: Tensor, u: Tensor | float
+    ) -> tuple[Tensor, Tensor, Tensor]:  # u: [R, 2] in [0, 1)
+        """The view, column and row, and index among all pixels, of a place in each tile."""
+        view, xy = self.view[tile], self.corner[tile] + (u * self.extent[tile]).long()
+        return view, xy, self.starts[view] + xy[:, 1] * self.cameras.sizes[view, 0] + xy[:, 0]
+
+    def _error_of_nothing(self) -> Tensor:
+        """Each tile's error under an empty model, from three of its pixels.
+
+        It sends the first rays to the object. Were they mostly background, all density would die at once.
+        """
+        tiles = torch.arange(len(self.view), device=self.device)
+        pixels = torch.stack([self.pixels[self._locate(tiles, u)[2]] for u in (0.17, 0.5, 0.83)]) / 255
+        difference = (pixels[..., :3] - constant(self.space.background, self.device)) * pixels[..., 3:]
+        return difference.square().mean(dim=(0, 2))

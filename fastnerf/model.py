@@ -32,13 +32,13 @@ class Group:
     rule: Literal["adam", "muon"] = "adam"  # Muon takes matrices [..., in, out]
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
+    decay: float = 0.0  # decoupled weight decay
 
 
 class Model(nn.Module, ABC):
     """Built on the CPU from its settings alone, then moved to the backend's device."""
 
     plain = False  # train as the papers do: on uniformly drawn rays, over the scene's own background
-    crop_steps = 0  # for so many first steps, draw a bounded scene's rays from the middle of each image
     chunk_rays = 32768  # the most rays that one call of `render` should get
     training_rays: Callable[[int], Iterator[Rays]]  # set for training: chunks of rays at every nth pixel
 

@@ -75,7 +75,8 @@ class Optimizer:
             beta1=group.betas[0],
             beta2=group.betas[1],
             lr=self.rates[index],
-            weight_decay=0,
+            weight_decay=group.decay,
+            decoupled_weight_decay=True,
             eps=group.eps,
             maximize=False,
         )
@@ -94,6 +95,7 @@ class Optimizer:
             update = orthogonalise(gradient.lerp_(mean, group.betas[0]), self.dtype)
             update = update * (rate * (0.2 * math.sqrt(max(shape[-2:]))))  # the RMS of an Adam update
             torch._foreach_copy_(means, list(mean))
+            torch._foreach_mul_(parameters, 1 - rate * group.decay)
             torch._foreach_sub_(parameters, list(update.contiguous()))
 
 

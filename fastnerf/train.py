@@ -57,7 +57,7 @@ class Trainer:
                 self.model.backend.generator.manual_seed(self.config.seed * 2654435761 + self.step)
                 self._maintain(self.progress)
                 if self.step % 16 == 0:
-                    self.batches.reweigh(crop=self.step < self.model.crop_steps and self.progress < 0.1)
+                    self.batches.reweigh(early=self.step < 500 and self.progress < 0.1)
                 self.optimizer.set_rate(self.model.rate(self.step, self.progress))
                 self._advance()
             self.step += 1

@@ -16,11 +16,13 @@ from fastnerf_kernels import field_torch, render_torch
 
 STOP, CUTOFF = 1e-3, 1e-3
 BUDGET = 8
-RATE, ADAM = 3e-3, 3e-3
+RATE, ADAM = 6e-3, 6e-3
 BIAS = -1.0
 HOLD, WARM = 0.3, 20
 DISTORTION = 0.0
 PERIOD = 16
+KNEE = 1000
+WD = 0.0
 BETA = 0.9
 SMOOTH = True
 RULE = "muon"
@@ -67,12 +69,12 @@ class FastNerf(Model):
         matrices = [weight for weight in self.network.weights.values() if weight.shape[1] > 4]
         others = [weight for weight in self.network.weights.values() if weight.shape[1] <= 4]
         return [
-            Group(matrices, RATE, RULE, betas=(BETA, 0.99), eps=1e-15),
+            Group(matrices, RATE, RULE, betas=(BETA, 0.99), eps=1e-15, decay=WD),
             Group([*others, *self.network.biases.values()], ADAM, betas=(0.9, 0.99), eps=1e-15),
         ]
 
     def rate(self, step: int, progress: float) -> float:
-        return min((step + 1) / WARM, 1, (1 - progress) / (1 - HOLD))
+        return min((step + 1) / WARM, 1, (KNEE / (step + 1)) ** 0.5) * min(1, (1 - progress) / (1 - HOLD))
 
     @torch.no_grad()
     def maintain(self, step: int, progress: float) -> None:

@@ -22,7 +22,6 @@ DENSITY_BIAS = 0.5
 
 class PaperNerf(Model):
     plain = True
-    crop_steps = 500
 
     def __init__(self, config: Config, space: Space, backend: Backend) -> None:
         super().__init__(config, space, backend)

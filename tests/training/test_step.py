@@ -124,7 +124,7 @@ def test_rays_go_where_the_error_is_and_the_reported_error_stays_fair(scene, pla
     for _ in range(8):
         batch = batches.draw()
         reported = batches.report(batch, 1e-4 + (batch.view == 0) * 0.06)
-        batches.reweigh(crop=False)
+        batches.reweigh(early=False)
     share = (batch.view == 0).float().mean()
     assert share == pytest.approx(1 / 6, abs=0.02) if plain else share > 0.4
     assert reported == pytest.approx(0.01, rel=0.15)
