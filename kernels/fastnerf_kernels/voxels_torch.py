@@ -29,7 +29,7 @@ class Sums(NamedTuple):
     depth: Tensor  # [R]
     opacity: Tensor  # [R]
     sparsity: Tensor  # [R] of log(1 + 2 raw_tau²)
-    count: Tensor  # [R] of ones; no gradient
+    hits: Tensor  # [R] their number; no gradient
 
 
 class Hits(NamedTuple):

@@ -73,7 +73,7 @@ def _row_offsets(row: tl.tensor) -> tl.tensor:
 def _chord_mean(features_ptr: tl.tensor, rows: tl.tuple, chords: tl.tuple) -> tl.tensor:
     features = ()
     for corner in tl.static_range(8):  # all are in flight before any is needed
-        features += (tl.load(features_ptr + _row_offsets(rows[corner])),)
+        features += (tl.load(features_ptr + _row_offsets(rows[corner])),)  # type: ignore[assignment]
     lower, upper = 0.0, 0.0
     for corner in tl.static_range(4):
         lower += _corner_weight(chords, corner) * features[corner].to(tl.float32)

@@ -1,0 +1,43 @@
+"""The stages of each recipe, and the grids that they run on. Every stage ends with a cull."""
+
+import math
+from typing import Literal, NamedTuple
+
+from fastnerf.config import Config
+from fastnerf.space import Space
+
+
+class Stage(NamedTuple):
+    end: float  # share of the budget
+    coarseness: int  # voxel size, in the final grid's
+    # Noise and a new decoder, a new MLP and decoder, or what the stage before left.
+    features: Literal["new", "implicit", "inherited"] = "inherited"
+
+
+FAST = (Stage(0.05, 4, "new"), Stage(0.15, 2), Stage(0.3, 1), Stage(0.6, 1), Stage(1, 1))
+COARSE = Stage(0.1, 4, "new")
+
+
+def stages(config: Config) -> tuple[Stage, ...]:
+    if config.features == "implicit":
+        return COARSE, Stage(1, 1, "implicit")
+    if config.recipe == "fast":
+        return FAST
+    if config.features == "explicit":
+        return COARSE, Stage(1, 1, "new")
+    return COARSE, Stage(0.6, 1, "implicit"), Stage(1, 1)
+
+
+def has_implicit(config: Config) -> bool:
+    return any(stage.features == "implicit" for stage in stages(config))
+
+
+def voxels_per_length(config: Config, space: Space) -> float:
+    assert config.grid, "call Diver.complete first"
+    return config.grid / max(high - low for low, high in zip(space.lower, space.upper))
+
+
+def grid_shape(config: Config, space: Space, coarseness: int) -> list[int]:
+    """Voxels are cubes, so the last along an axis may stick out of the box."""
+    scale = voxels_per_length(config, space) / coarseness
+    return [math.ceil((high - low) * scale * (1 - 1e-9)) for low, high in zip(space.lower, space.upper)]
