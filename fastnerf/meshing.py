@@ -19,7 +19,7 @@ from torch import Tensor
 from fastnerf import files
 from fastnerf.cameras import Cameras, evenly_spaced
 from fastnerf.config import Box, SceneConfig
-from fastnerf.depth import probe
+from fastnerf.depth import probe, surface_depth
 from fastnerf.errors import UserError, check_range, require
 from fastnerf.metrics import to_bytes
 from fastnerf.run import Run
@@ -29,7 +29,8 @@ from fastnerf.tracking import track
 log = logging.getLogger(__name__)
 FORMATS = (".ply", ".obj", ".glb")
 WITNESSES = 64  # training cameras that decide what was seen
-MIN_SEEN = 16  # vertices; a part with fewer in view is a speck
+SPARES = 3  # cameras to try for a vertex's colour when something translucent is in the way
+MIN_SEEN = 16  # vertices; a part with fewer in view, or under a thousandth of all in view, is a speck
 BYTES_PER_POINT = 16
 
 
@@ -91,13 +92,19 @@ def _extract(
     surface = trimesh.Trimesh(*_level_set(run, corners, cell, level), process=False)
     if not surface.is_empty:
         witnesses = train.select(evenly_spaced(len(train), WITNESSES))
-        witness = _best_witness(witnesses, torch.tensor(surface.vertices), _normals(surface), cell)
-        surface.update_faces(_kept_faces(surface, witness.numpy() >= 0, whole=run.space.kind == "bounded"))
+        witness = _witnesses(witnesses, torch.tensor(surface.vertices), _normals(surface), cell)
+        surface.update_faces(
+            _kept_faces(surface, witness[:, 0].numpy() >= 0, whole=run.space.kind == "bounded")
+        )
     if not len(surface.faces):
         raise UserError(f"No training camera sees a surface with {where}. Try another box or a lower level.")
     used, faces = np.unique(surface.faces, return_inverse=True)
     vertices = surface.vertices[used]
-    return vertices, faces.reshape(-1, 3), _colours(run, torch.tensor(vertices), witnesses, witness[used])
+    return (
+        vertices,
+        faces.reshape(-1, 3),
+        _colours(run, torch.tensor(vertices), witnesses, witness[used], cell),
+    )
 
 
 def _box(run: Run, hits: Tensor, depths: Tensor) -> Tensor:  # [2, 3]
@@ -124,7 +131,7 @@ def _level(run: Run, hits: Tensor) -> float:
         raise UserError(
             "The field has no surface in the box. Give another --box, in the scene's coordinates."
         )
-    return float(_density(run, hits).quantile(0.25)) / 2
+    return float(_density(run, hits).quantile(0.1)) / 2
 
 
 @torch.no_grad()
@@ -178,9 +185,13 @@ def _normals(surface: Any) -> Tensor:  # [N, 3]
     )
 
 
-def _best_witness(cameras: Cameras, vertices: Tensor, normals: Tensor, cell: float) -> Tensor:  # [N]
-    """The camera that sees each vertex most squarely, or -1. Lens distortion is ignored."""
-    best, witness = torch.full((len(vertices),), -0.2).double(), torch.full((len(vertices),), -1)
+def _witnesses(cameras: Cameras, vertices: Tensor, normals: Tensor, cell: float) -> Tensor:  # [N, 1 + SPARES]
+    """The camera that sees each vertex most squarely, then spares that see it; or -1. Ignores distortion."""
+    best, witness = (
+        torch.zeros(len(vertices), 1 + SPARES).double(),
+        torch.full((len(vertices), 1 + SPARES), -1),
+    )
+    luck = torch.rand(len(cameras), SPARES, generator=torch.Generator().manual_seed(0))
     for index, (pose, lens, size) in enumerate(zip(cameras.poses, cameras.intrinsics, cameras.sizes)):
         offsets = vertices - pose[:, 3]
         x, y, z = (offsets @ pose[:, :3]).unbind(1)
@@ -196,9 +207,12 @@ def _best_witness(cameras: Cameras, vertices: Tensor, normals: Tensor, cell: flo
         slot = row * side + column
         nearest = depth.new_full((side**2,), torch.inf).scatter_reduce_(0, slot, depth, "amin")
         visible = framed[depth <= nearest[slot] + 3 * cell]
-        facing = -(F.normalize(offsets[visible], dim=1) * normals[visible]).sum(dim=1)
-        better = facing > best[visible]
-        best[visible[better]], witness[visible[better]] = facing[better], index
+        facing = -(F.normalize(offsets[visible], dim=1) * normals[visible]).sum(dim=1, keepdim=True)
+        score = torch.cat(
+            [facing + 0.2, (facing > 0.2) * luck[index]], dim=1
+        )  # normals are noisy by about 0.2
+        witness[visible] = torch.where(score > best[visible], index, witness[visible])
+        best[visible] = best[visible].maximum(score)
     return witness
 
 
@@ -210,22 +224,32 @@ def _kept_faces(surface: Any, seen: np.ndarray, whole: bool) -> np.ndarray:
     edges = surface.faces[kept][:, [0, 1, 1, 2]].reshape(-1, 2)
     part = connected_component_labels(edges, len(seen))
     count = np.bincount(part, weights=seen)
-    real = (count >= MIN_SEEN) & (count >= 0.1 * np.bincount(part))
+    real = (count >= max(MIN_SEEN, 1e-3 * count.sum())) & (count >= 0.1 * np.bincount(part))
     return kept & real[part[surface.faces[:, 0]]]
 
 
-def _colours(run: Run, vertices: Tensor, cameras: Cameras, witness: Tensor) -> Tensor:  # [N, 3]
-    """What each vertex's witness renders towards it, less the background; failing that, a neighbour's."""
+def _colours(run: Run, vertices: Tensor, cameras: Cameras, witness: Tensor, cell: float) -> Tensor:  # [N, 3]
+    """What a witness whose ray stops at the vertex renders, less the background; else a neighbour's."""
     from scipy.spatial import KDTree
 
-    colours, opacities = torch.zeros(len(vertices), 3), torch.zeros(len(vertices))
-    for part in track((witness >= 0).nonzero()[:, 0].split(2**13), "Colouring"):
-        backward, origins = cameras.poses[witness[part], :, 2:].unbind(2)
-        offsets = vertices[part] - origins
-        rgb, _, opacity = run.render_rays(origins, offsets / -(offsets * backward).sum(dim=1, keepdim=True))
-        colours[part] = rgb - (1 - opacity[:, None]) * torch.tensor(run.space.background)
-        opacities[part] = opacity
-    colours /= opacities[:, None].clamp(min=1e-3)
-    known = opacities >= opacities.max() / 2  # a ray that grazes the surface may miss it
+    colours, misses = torch.zeros(len(vertices), 3), torch.full((len(vertices),), torch.inf)
+    tolerance = -1.0
+    for camera in witness.T:
+        wanted = ((camera >= 0) & (misses > tolerance)).nonzero()[:, 0]
+        for part in track(wanted.split(2**13), "Colouring"):
+            backward, origins = cameras.poses[camera[part], :, 2:].unbind(2)
+            offsets = vertices[part] - origins
+            depth = -(offsets * backward).sum(dim=1)
+            pixels = run.render_rays(origins, offsets / depth[:, None])
+            miss, opacity = (surface_depth(pixels) - depth).abs().float(), pixels.opacity[:, None]
+            better = (miss < misses[part]) & (pixels.opacity > 0.5)  # a grazing ray may pass the surface by
+            colour = (pixels.rgb - (1 - opacity) * torch.tensor(run.space.background)) / opacity
+            colours[part[better]], misses[part[better]] = colour[better], miss[better]
+        tolerance = max(
+            3 * cell, float(misses.where(misses.isfinite(), torch.nan).nanmedian().nan_to_num()) * 3
+        )
+    known = misses.isfinite()
+    if not known.any():  # a level set in a haze
+        return torch.full_like(colours, 0.5)
     colours[~known] = colours[known][KDTree(vertices[known]).query(vertices[~known])[1]]
     return colours.clamp(0, 1)

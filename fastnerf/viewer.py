@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 FLIP = torch.tensor([1.0, -1.0, -1.0, 1.0], dtype=torch.float64)  # the columns of a pose, either way
 MIN_RAYS = 256
 SETTLE = 0.15  # seconds without a move before the picture sharpens
+TRAINING_SECONDS = 0.5  # the most that a picture of a model in training takes; it is soon out of date
 TRAINING_SHARE = 0.1  # of the time, at most, goes to redrawing a still view of a model in training
 
 
@@ -145,6 +146,8 @@ class Viewer:
         camera = self._camera(client)
         window = camera.sizes[0].double()
         full = int((window * min(1, self.side.value / window.max())).prod())
+        if self.training:
+            full = min(full, max(MIN_RAYS, int(self.speed * TRAINING_SECONDS)))
         rays = max(MIN_RAYS, int(self.speed * self.frame_seconds)) if moved else 6 * canvas.rays
         rays = min(rays, full)
         camera = camera.resized((window * math.sqrt(rays / window.prod())).round().long().clamp(min=1))

@@ -43,6 +43,17 @@ def test_fog_inside_and_floaters_that_no_camera_saw_are_left_out(tmp_path):
     assert surface.is_watertight and surface.volume == pytest.approx(4 / 3 * math.pi * RADIUS**3, rel=0.1)
 
 
+def test_a_veil_before_some_cameras_does_not_tint_the_surface(tmp_path):
+    def field(points):
+        _, y, z = (points - CENTRE).unbind(-1)
+        return ball(points) + 8.0 * (((y - 12).abs() < 0.5) & (z.abs() < 4))
+
+    box = (*(CENTRE - 7).tolist(), *(CENTRE + 7).tolist())
+    surface = mesh(ball_run(field=field), tmp_path / "a.ply", resolution=40, box=box, level=100)
+    error = np.abs(surface.visual.vertex_colors[:, :3] / 255 - colour(torch.tensor(surface.vertices)).numpy())
+    assert np.quantile(error.max(axis=1)[surface.vertices[:, 0] > float(CENTRE[0])], 0.97) < 0.03
+
+
 def test_the_level_moves_a_soft_surface(tmp_path):
     run = ball_run(field=lambda points: 40 * (RADIUS - (points - CENTRE).norm(dim=-1)).clamp(min=0))
     assert radii(mesh(run, tmp_path / "a.ply", 32, level=80)).mean() == pytest.approx(RADIUS - 2, abs=0.05)
