@@ -37,7 +37,7 @@ WARM_UP, HOLD, FLOOR = 20, 0.3, 0.02  # steps in each stage; share of the budget
 STOP = 1e-3  # share of its light at which a training ray ends
 # Every few steps each vertex moves toward its neighbours' mean, by this share times that of the rate. As the
 # implicit MLP does, it ties down the features that few rays constrain.
-SMOOTHING, DECAY, SMOOTHING_STEPS = 0.1, 0.0, 8
+SMOOTHING, SMOOTHING_STEPS = 0.1, 8
 TANH_RANGE = 4.0  # at these rates features outgrow ±1
 
 
@@ -53,7 +53,7 @@ class Diver(Model):
         super().__init__(config, space, backend)
         self.plain = config.recipe == "paper"
         self.range = 1.0 if self.plain or not config.quantize else TANH_RANGE
-        self.chunk_rays = 1 << 20 if backend.fused and backend.gpu else 8192
+        self.chunk_rays = 8192 if not backend.gpu else 1 << 20 if backend.fused else 1 << 16
         self.stages = recipes.stages(config)
         self.stage, self.began, self.watched = 0, 0, -1  # the stage's index and first step; -1 is not yet
         self._parts: list[Part] | None = None
@@ -76,7 +76,7 @@ class Diver(Model):
         implicit = recipes.has_implicit(config)
         batch = (8192 if paper else 32768) if backend.gpu else (256 if implicit else 4096)
         # The paper's 256 at 800 pixels. A small image still has many views to fill a finer grid from.
-        grid = 8 * round(min(max(image_size, 16), 9 * math.sqrt(image_size), 320) / 8)
+        grid = 8 * round(min(max(image_size, 16), 256 * (image_size / 800) ** 0.27, 320) / 8)
         return replace(config, batch_rays=config.batch_rays or batch, grid=config.grid or grid)
 
     @classmethod
@@ -155,8 +155,7 @@ class Diver(Model):
             return "parameters"
         if self.features is not None and not self.plain and step % SMOOTHING_STEPS == 1:
             around = F.embedding_bag(self.grid.neighbours, self.features.detach(), mode="mean")
-            rate = self.rate(step, progress)
-            self.features.lerp_(around, SMOOTHING * rate).mul_(1 - DECAY * rate)
+            self.features.lerp_(around, SMOOTHING * self.rate(step, progress))
         return None
 
     def export(self) -> dict[str, Tensor]:
@@ -229,7 +228,7 @@ class Diver(Model):
         return self.range * (features / self.range).tanh() if self.config.quantize else features
 
     def _march(self, features: Tensor, rays: Rays, jitter: Tensor) -> voxels_torch.Sums:
-        return self.backend.op(voxels_torch.march)(
+        query = voxels_torch.Query(
             self.grid.voxels,
             features,
             self.decoder.packed(),
@@ -237,8 +236,8 @@ class Diver(Model):
             dtype=self.backend.dtype,
             stop=-1 if self.plain else STOP,
             jitter=jitter if self.config.integrator == "random" else None,
-            peaks=self.peaks,
         )
+        return self.backend.op(voxels_torch.march)(query, self.peaks)
 
     def _survey(self, step: int) -> None:
         """The paper's evidence for a cull: the training rays anew, though no more than the stage has used."""

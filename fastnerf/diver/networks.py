@@ -77,7 +77,7 @@ class Generator(nn.Module):
         )
 
     def _chunk(self, points: Tensor, dtype: torch.dtype) -> Tensor:
-        octaves = math.pi * 2.0 ** torch.arange(self.OCTAVES, device=points.device)
+        octaves = math.pi * torch.arange(self.OCTAVES, device=points.device).exp2()
         angles = (points[:, None] * octaves[:, None]).flatten(1)
         hidden = code = torch.cat([points, angles.sin(), angles.cos()], dim=1).to(dtype)
         for index, layer in enumerate([*self.layers, self.output]):

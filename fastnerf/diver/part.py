@@ -12,7 +12,7 @@ from fastnerf.diver.grid import Grid
 from fastnerf.space import Rays
 from fastnerf_kernels import voxels_torch
 from fastnerf_kernels.decoder_torch import FEATURES, SHAPES, fold_features, raw_density, trunk
-from fastnerf_kernels.voxels_torch import Hits
+from fastnerf_kernels.voxels_torch import Hits, Query
 
 STOP = 0.002  # share of its light at which a drawn ray ends: half a level of an 8-bit picture
 MEAN_CHORD = 2 / 3  # of a unit cube
@@ -45,14 +45,14 @@ class Part:
     def local(self, points: Tensor) -> Tensor:  # [N, 3] in the model's coordinates -> in the grid's
         return points if self.placement is None else points @ self.placement[:, :3].T + self.placement[:, 3]
 
-    def operands(self, rays: Rays) -> tuple:
-        """The arguments of `draw` and `hits`. Directions are scaled with the grid, so `t` is unchanged."""
+    def query(self, rays: Rays) -> Query:
+        """Directions are scaled with the grid, so `t` is unchanged."""
         if self.placement is not None:
             directions = rays.directions @ self.placement[:, :3].T
             rays = Rays(self.local(rays.origins), directions, F.normalize(directions, dim=1))
         # Noise that a ray's own direction seeds makes a picture repeatable, however it is cut into chunks.
         jitter = (rays.views.view(torch.int32).sum(dim=1) % 4093) / 4093 if self.random else None
-        return self.grid.voxels, *self._folded, *rays, self.backend.dtype, STOP, jitter
+        return Query(self.grid.voxels, *self._folded, *rays, self.backend.dtype, STOP, jitter)
 
     def density(self, points: Tensor) -> Tensor:  # [N, 3] -> [N]
         """A hit's optical depth ignores its length, so it is spread over the mean chord."""
@@ -101,10 +101,10 @@ def draw(parts: list[Part], rays: Rays) -> Tensor:  # [R, 5] colour, depth, opac
     """One part takes one launch. The hits of several are merged by depth, so they may overlap."""
     backend = parts[0].backend
     if len(parts) == 1:
-        return backend.op(voxels_torch.draw)(*parts[0].operands(rays))
+        return backend.op(voxels_torch.draw)(parts[0].query(rays))
     sums = []
     for chunk in map(Rays._make, zip(*(x.split(MERGED_RAYS) for x in rays))):
-        found = [backend.op(voxels_torch.hits)(*part.operands(chunk)) for part in parts]
+        found = [backend.op(voxels_torch.hits)(part.query(chunk)) for part in parts]
         hits = Hits(*map(torch.cat, zip(*found)))
         # Depths are positive, so their bits sort as they do.
         order = (hits.ray << 32 | hits.depth.view(torch.int32)).argsort(stable=True)

@@ -1,12 +1,4 @@
-"""DIVeR from rays to pixels: one decoded chord mean per hit, composited front to back.
-
-Every operation takes `features` [P, 32], the packed `decoder`, rays as `origins`, `directions` and `views`
-[R, 3], and these:
-
-- `dtype`: of the operands of matrix products.
-- `stop`: a ray ends once this share of its light or less is left. If negative, it never does.
-- `jitter` [R] in [0, 1): if given, each chord's mean gives way to one pseudo-random point on it.
-"""
+"""DIVeR from rays to pixels: one decoded chord mean per hit, composited front to back."""
 
 from typing import Any, NamedTuple
 
@@ -20,6 +12,20 @@ from fastnerf_kernels.traverse_torch import Voxels, traverse
 
 GAUSS = 12**-0.5  # two points, this far either side of the middle, integrate a cubic exactly
 SCRAMBLE = 40503  # 2^16 over the golden ratio: spreads neighbouring voxels over [0, 1)
+
+
+class Query(NamedTuple):
+    """A field, and the rays to send through it."""
+
+    voxels: Voxels
+    features: Tensor  # [P, 32]; for `draw` and `hits`, from `fold_features`
+    decoder: Tensor  # packed
+    origins: Tensor  # [R, 3], as are the next two
+    directions: Tensor
+    views: Tensor
+    dtype: torch.dtype  # of the operands of matrix products
+    stop: float  # a ray ends once this share of its light or less is left; if negative, never
+    jitter: Tensor | None = None  # [R] in [0, 1); replaces each chord's mean by a pseudo-random point on it
 
 
 class Sums(NamedTuple):
@@ -100,18 +106,9 @@ def composite(hits: Hits, rays: int) -> tuple[Tensor, Tensor]:
     return values.new_zeros(5, rays).scatter_add(1, hits.ray.expand(5, -1), values).T, weight
 
 
-def _shade(
-    voxels: Voxels,
-    features: Tensor,
-    decoder: Tensor,
-    rays: tuple[Tensor, Tensor, Tensor],
-    dtype: torch.dtype,
-    stop: float,
-    jitter: Tensor | None,
-    folded: bool,
-) -> tuple[Hits, Tensor, Tensor]:
+def _shade(query: Query, folded: bool) -> tuple[Hits, Tensor, Tensor]:
     """The hits that light reaches, in order, with their voxels and raw densities."""
-    origins, directions, views = rays
+    voxels, features, decoder, origins, directions, views, dtype, stop, jitter = query
     ray, voxel, depth, middle, extent = traverse(voxels, origins, directions)
     if jitter is not None:
         along = (jitter[ray] + (voxel.long() * SCRAMBLE % 65536) / 65536).frac() - 0.5
@@ -136,56 +133,24 @@ def _shade(
 
 
 def march(
-    voxels: Voxels,
-    features: Tensor,
-    decoder: Tensor,
-    origins: Tensor,
-    directions: Tensor,
-    views: Tensor,
-    dtype: torch.dtype,
-    stop: float,
-    jitter: Tensor | None,
+    query: Query,
     peaks: Tensor,  # [V] float32, raised in place to each voxel's largest weight
 ) -> Sums:
     """Training's pass, with gradients for `features` and `decoder`."""
-    rays = (origins, directions, views)
-    found, voxel, raw_tau = _shade(voxels, features, decoder, rays, dtype, stop, jitter, folded=False)
-    sums, weight = composite(found, len(origins))
+    rays, (found, voxel, raw_tau) = len(query.origins), _shade(query, folded=False)
+    sums, weight = composite(found, rays)
     peaks.scatter_reduce_(0, voxel.long(), weight.detach().float(), "amax")
-    sparsity = sums.new_zeros(len(origins)).scatter_add(0, found.ray, torch.log1p(2 * raw_tau.square()))
-    count = found.ray.bincount(minlength=len(origins)).to(sums.dtype)
+    sparsity = sums.new_zeros(rays).scatter_add(0, found.ray, torch.log1p(2 * raw_tau.square()))
+    count = found.ray.bincount(minlength=rays).to(sums.dtype)
     return Sums(sums[:, :3], sums[:, 3], sums[:, 4], sparsity, count)
 
 
 @torch.no_grad()
-def hits(
-    voxels: Voxels,
-    features: Tensor,  # from `fold_features`
-    decoder: Tensor,
-    origins: Tensor,
-    directions: Tensor,
-    views: Tensor,
-    dtype: torch.dtype,
-    stop: float,
-    jitter: Tensor | None,
-) -> Hits:
+def hits(query: Query) -> Hits:
     """The hits before compositing, to merge with another grid's."""
-    return _shade(voxels, features, decoder, (origins, directions, views), dtype, stop, jitter, folded=True)[
-        0
-    ]
+    return _shade(query, folded=True)[0]
 
 
-def draw(
-    voxels: Voxels,
-    features: Tensor,  # from `fold_features`
-    decoder: Tensor,
-    origins: Tensor,
-    directions: Tensor,
-    views: Tensor,
-    dtype: torch.dtype,
-    stop: float,
-    jitter: Tensor | None,
-) -> Tensor:  # [R, 5] colour, depth, opacity
+def draw(query: Query) -> Tensor:  # [R, 5] colour, depth, opacity
     """The real-time renderer."""
-    found = hits(voxels, features, decoder, origins, directions, views, dtype, stop, jitter)
-    return composite(found, len(origins))[0]
+    return composite(hits(query), len(query.origins))[0]

@@ -14,9 +14,8 @@ from torch import Tensor
 
 from fastnerf_kernels import decoder_triton as mlp
 from fastnerf_kernels import hardware, voxels_torch
-from fastnerf_kernels.traverse_torch import Voxels
 from fastnerf_kernels.traverse_triton import chord, enter, load_axis, next_hit
-from fastnerf_kernels.voxels_torch import Hits, Sums
+from fastnerf_kernels.voxels_torch import Hits, Query, Sums
 
 GAUSS = tl.constexpr(voxels_torch.GAUSS)
 SCRAMBLE = tl.constexpr(voxels_torch.SCRAMBLE)
@@ -318,7 +317,9 @@ class _Records(NamedTuple):
     codes: Tensor  # [R, 32] float16 encoded views, written only for rays with hits
 
     @classmethod
-    def empty(cls, capacity: int, origins: Tensor) -> "_Records":
+    def empty(cls, query: Query) -> "_Records":
+        # Each hit raises one of a ray's three indices, so the list cannot overflow.
+        origins, capacity = query.origins, len(query.origins) * sum(query.voxels.cells.shape)
         return cls(
             origins.new_zeros(1, dtype=torch.int64),
             origins.new_empty(capacity, 2, dtype=torch.int32),
@@ -328,17 +329,12 @@ class _Records(NamedTuple):
 
 
 def _launch(
-    voxels: Voxels,
-    features: Tensor,
-    decoder: Tensor,
-    rays: tuple[Tensor, Tensor, Tensor],
-    dtype: torch.dtype,
-    stop: float,
-    jitter: Tensor | None,
+    query: Query,
     peaks: Tensor | None = None,  # given when training, and then features are not folded
     records: _Records | None = None,
 ) -> Tensor:  # [R, SUMS]
-    origins, directions, views = rays
+    voxels, features, decoder, origins, directions, views, dtype, stop, jitter = query
+    rays = origins, directions, views
     if dtype != torch.float16:
         raise ValueError(f"the kernels multiply in float16, not {dtype}")
     if any(x.dtype != torch.float32 or x.shape != (len(origins), 3) for x in rays):
@@ -374,23 +370,11 @@ def _launch(
 
 class _March(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        features: Tensor,
-        decoder: Tensor,
-        voxels: Voxels,
-        rays: tuple,
-        dtype: torch.dtype,
-        stop: float,
-        jitter: Tensor | None,
-        peaks: Tensor,
-    ) -> Tensor:
-        # Each hit raises one of a ray's three indices, so the list cannot overflow.
-        capacity = len(rays[0]) * sum(voxels.cells.shape)
-        records = _Records.empty(capacity, rays[0]) if any(ctx.needs_input_grad) else None
-        features, decoder = features.half(), decoder.half()
-        sums = _launch(voxels, features, decoder, rays, dtype, stop, jitter, peaks, records)
-        ctx.save_for_backward(voxels.corners, features, decoder, sums, *(records or ()))
+    def forward(ctx: Any, features: Tensor, decoder: Tensor, query: Query, peaks: Tensor) -> Tensor:
+        query = query._replace(features=features.half(), decoder=decoder.half())
+        records = _Records.empty(query) if any(ctx.needs_input_grad) else None
+        sums = _launch(query, peaks, records)
+        ctx.save_for_backward(query.voxels.corners, query.features, query.decoder, sums, *(records or ()))
         return sums
 
     @staticmethod
@@ -415,63 +399,24 @@ class _March(torch.autograd.Function):
             TILE=TILE,
             num_warps=BACKWARD_WARPS,
         )
-        return d_features, d_decoder, *[None] * 6
+        return d_features, d_decoder, None, None
 
 
-def march(
-    voxels: Voxels,
-    features: Tensor,
-    decoder: Tensor,
-    origins: Tensor,
-    directions: Tensor,
-    views: Tensor,
-    dtype: torch.dtype,
-    stop: float,
-    jitter: Tensor | None,
-    peaks: Tensor,
-) -> Sums:
-    if not torch.is_grad_enabled():
-        features, decoder = features.detach(), decoder.detach()
-    sums = _March.apply(features, decoder, voxels, (origins, directions, views), dtype, stop, jitter, peaks)
-    rgb, rest = sums.split([3, 4], dim=1)
+def march(query: Query, peaks: Tensor) -> Sums:
+    leaves = (x if torch.is_grad_enabled() else x.detach() for x in (query.features, query.decoder))
+    rgb, rest = _March.apply(*leaves, query, peaks).split([3, 4], dim=1)
     depth, opacity, sparsity, count = rest.unbind(dim=1)
     return Sums(rgb, depth, opacity, sparsity, count.detach())
 
 
-def hits(
-    voxels: Voxels,
-    features: Tensor,
-    decoder: Tensor,
-    origins: Tensor,
-    directions: Tensor,
-    views: Tensor,
-    dtype: torch.dtype,
-    stop: float,
-    jitter: Tensor | None,
-) -> Hits:
-    found = _Records.empty(len(origins) * sum(voxels.cells.shape), origins)
-    _launch(voxels, features, decoder, (origins, directions, views), dtype, stop, jitter, records=found)
+def hits(query: Query) -> Hits:
+    found = _Records.empty(query)
+    _launch(query, records=found)
     length = int(found.length)  # waits for the device
     records = found.records[:length].clone()  # frees the unused capacity
-    return Hits(
-        found.owners[:length, 0].long(),
-        records[:, DEPTH.value],
-        records[:, RAW_TAU.value].relu(),
-        records[:, :3],
-    )
+    tau = records[:, RAW_TAU.value].relu()
+    return Hits(found.owners[:length, 0].long(), records[:, DEPTH.value], tau, records[:, :3])
 
 
-def draw(
-    voxels: Voxels,
-    features: Tensor,
-    decoder: Tensor,
-    origins: Tensor,
-    directions: Tensor,
-    views: Tensor,
-    dtype: torch.dtype,
-    stop: float,
-    jitter: Tensor | None,
-) -> Tensor:
-    return _launch(voxels, features, decoder, (origins, directions, views), dtype, stop, jitter)[
-        :, : WEIGHTED.value
-    ]
+def draw(query: Query) -> Tensor:
+    return _launch(query)[:, : WEIGHTED.value]

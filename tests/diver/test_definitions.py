@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from fastnerf.diver.networks import Decoder
 from fastnerf_kernels import decoder_torch, voxels_torch
+from fastnerf_kernels.voxels_torch import Query
 from tests.diver.fields import grid_of, random_field, random_rays
 
 
@@ -61,7 +62,7 @@ def test_opacity_counts_voxels_and_ignores_chord_length():
     directions = torch.tensor([[1.0, 0, 0], [1, 1.98, 0], [1, 0, 0]])
     peaks = torch.zeros(5)
     field = (grid.voxels, torch.zeros(len(grid.vertices), 32), decoder)
-    sums = voxels_torch.march(*field, origins, directions, directions, torch.float32, -1, None, peaks)
+    sums = voxels_torch.march(Query(*field, origins, directions, directions, torch.float32, -1), peaks)
     assert sums.hits.tolist() == [5, 1, 0]
     torch.testing.assert_close(sums.opacity, 1 - torch.exp(-0.3 * sums.hits))
     torch.testing.assert_close(sums.rgb, sums.opacity[:, None].expand(3, 3) / 2)
@@ -73,7 +74,7 @@ def test_stopping_early_loses_no_more_than_the_light_left():
     voxels, features, decoder = random_field(64, "cpu", density=2)
     rays, peaks = random_rays(300, "cpu"), torch.zeros(len(voxels.corners))
     whole, early = (
-        voxels_torch.march(voxels, features, decoder, *rays, torch.float32, stop, None, peaks)
+        voxels_torch.march(Query(voxels, features, decoder, *rays, torch.float32, stop), peaks)
         for stop in (-1, 0.01)
     )
     assert early.hits.sum() < 0.9 * whole.hits.sum()

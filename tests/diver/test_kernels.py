@@ -6,6 +6,7 @@ import torch
 from fastnerf.backend import Backend
 from fastnerf_kernels import voxels_torch
 from fastnerf_kernels.decoder_torch import fold_features
+from fastnerf_kernels.voxels_torch import Query
 from tests.compiling import SHARED_BYTES, compiled
 from tests.diver.fields import random_field, random_rays
 from tests.tolerance import assert_close
@@ -38,7 +39,8 @@ def test_march_and_its_gradients(device, width, count, stop, random, density):
     for march, kind, dtype in contenders(voxels_torch.march, device):
         features, decoder = (x.to(kind, copy=True).requires_grad_() for x in field)
         peaks = torch.zeros(len(voxels.corners), device=device)
-        sums = march(voxels, features, decoder, *(x.to(kind) for x in rays), dtype, stop, jitter, peaks)
+        query = Query(voxels, features, decoder, *(x.to(kind) for x in rays), dtype, stop, jitter)
+        sums = march(query, peaks)
         (torch.column_stack(sums[:4]) * upstream).sum().backward()
         results.append(
             sums._asdict() | {"peaks": peaks.double(), "features": features.grad, "decoder": decoder.grad}
@@ -54,18 +56,20 @@ def test_draw_matches_training(device, width):
     rays, folded = random_rays(40, device), fold_features(features, decoder).half()
     fused, plain, exact = (
         draw(
-            voxels,
-            folded if index == 0 else folded.to(kind),
-            *(x.to(kind) for x in (decoder, *rays)),
-            dtype,
-            0.01,
-            None,
+            Query(
+                voxels,
+                folded if index == 0 else folded.to(kind),
+                *(x.to(kind) for x in (decoder, *rays)),
+                dtype,
+                0.01,
+                None,
+            ),
         )
         for index, (draw, kind, dtype) in enumerate(contenders(voxels_torch.draw, device))
     )
     assert_close(fused, plain, exact)
     peaks = torch.zeros(len(voxels.corners), device=device)
-    trained = voxels_torch.march(voxels, features, decoder, *rays, torch.float32, 0.01, None, peaks)
+    trained = voxels_torch.march(Query(voxels, features, decoder, *rays, torch.float32, 0.01), peaks)
     torch.testing.assert_close(fused, torch.column_stack(trained[:3]), rtol=0, atol=5e-3)
 
 
@@ -73,7 +77,7 @@ def test_hits(device):
     voxels, *field = random_field(32, device)
     rays, results = random_rays(33, device), []
     for hits, kind, dtype in contenders(voxels_torch.hits, device):
-        found = hits(voxels, *(x.to(kind) for x in (*field, *rays)), dtype, 0.01, None)
+        found = hits(Query(voxels, *(x.to(kind) for x in (*field, *rays)), dtype, 0.01))
         order = (100 * found.ray.double() + found.depth).argsort()
         results.append([x[order] for x in found])
     assert torch.equal(results[0][0], results[2][0])
@@ -87,14 +91,7 @@ def test_a_batch_that_misses_has_zero_gradients(device):
     for march, _, dtype in contenders(voxels_torch.march, device)[:2]:
         leaves = features.requires_grad_(), decoder.requires_grad_()
         sums = march(
-            voxels,
-            *leaves,
-            away,
-            away,
-            away,
-            dtype,
-            0.01,
-            None,
+            Query(voxels, *leaves, away, away, away, dtype, 0.01, None),
             torch.zeros(len(voxels.corners), device=device),
         )
         total = torch.column_stack(sums).abs().sum() + sums.rgb.sum()
@@ -106,7 +103,7 @@ def test_a_nan_reaches_the_pixel(device):
     voxels, features, decoder = random_field(32, device)
     rays = random_rays(4, device)
     for draw, _, dtype in contenders(voxels_torch.draw, device)[:2]:
-        assert draw(voxels, features * torch.nan, decoder, *rays, dtype, 0.01, None).isnan().any()
+        assert draw(Query(voxels, features * torch.nan, decoder, *rays, dtype, 0.01)).isnan().any()
 
 
 def launch_common(arch):
@@ -128,9 +125,9 @@ def launch(width, jitter, name):
     rest = (decoder, *random_rays(100, "cpu"), torch.float16, 0.01, jitter)
     if name == "march":
         peaks = torch.zeros(len(voxels.corners))
-        voxels_triton.march(voxels, features.requires_grad_(), *rest, peaks).rgb.sum().backward()
+        voxels_triton.march(Query(voxels, features.requires_grad_(), *rest), peaks).rgb.sum().backward()
     else:
-        getattr(voxels_triton, name)(voxels, features.half(), *rest)
+        getattr(voxels_triton, name)(Query(voxels, features.half(), *rest))
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from fastnerf.diver.networks import Decoder
 from fastnerf_kernels import decoder_torch as layout
-from fastnerf_kernels.voxels_torch import march
+from fastnerf_kernels.voxels_torch import Query, march
 from tests.diver.fields import grid_of
 
 
@@ -25,15 +25,7 @@ def test_only_the_integral_renders_a_thin_sheet():
 
     exact, sampled = (
         march(
-            grid.voxels,
-            features,
-            decoder,
-            origins,
-            directions,
-            directions,
-            torch.float32,
-            -1,
-            jitter,
+            Query(grid.voxels, features, decoder, origins, directions, directions, torch.float32, -1, jitter),
             torch.zeros(4),
         )
         for jitter in (None, torch.rand(4000))

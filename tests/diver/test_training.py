@@ -188,7 +188,7 @@ def test_the_grid_follows_the_image_size():
     grids = [
         Diver.complete(Config(method="diver32"), Space(), CPU, size).grid for size in (8, 200, 800, 1920)
     ]
-    assert grids == [16, 128, 256, 320]
+    assert grids == [16, 176, 256, 320]
 
 
 @pytest.mark.parametrize("kind", ["forward", "unbounded"])

@@ -11,6 +11,7 @@ from fastnerf.backend import Backend
 from fastnerf.diver.networks import Decoder
 from fastnerf_kernels import voxels_torch
 from fastnerf_kernels.traverse_torch import SHORTEST, traverse
+from fastnerf_kernels.voxels_torch import Query
 from tests.diver.fields import grid_of
 
 
@@ -41,7 +42,7 @@ def check(request, device):
         field = (torch.zeros(len(grid.vertices), 32), Decoder(32).packed().detach())
         tensors = (x.to(device) for x in (*field, origins, directions, directions))
         hits = Backend(device, fused=fused).op(voxels_torch.hits)
-        found = hits(grid.voxels, *tensors, torch.float16 if fused else torch.float32, -1, None)
+        found = hits(Query(grid.voxels, *tensors, torch.float16 if fused else torch.float32, -1))
         for ray, (origin, direction) in enumerate(zip(origins, directions)):
             expected = [(enter + leave) / 2 for _, enter, leave in exact_hits(occupied, origin, direction)]
             depths = sorted(found.depth[found.ray == ray].tolist())
