@@ -20,7 +20,7 @@ class NerfaccRecipe(FastNerf):
     def __init__(self, config, space, backend):
         super().__init__(config, space, backend)
         self.network = Network(config, space, smooth=False, density_bias=0.1)
-        self.occupancy = Occupancy(space, 0.0, size=128 if backend.gpu else 16, budget=1)
+        self.occupancy = Occupancy(space, 0.0, size=128 if backend.gpu else 16)
         self.occupancy.step.fill_(STEP)
         self.occupancy.grid.zero_()
 

@@ -12,8 +12,7 @@ from fastnerf.scenes import Scene
 from fastnerf.space import Rays, constant
 
 TILES_PER_RAY = 64  # so a tile's error is measured about every 64 steps
-FLOOR, POWER, UNBIAS = 0.2, 0.5, 0.0
-RANDOM = True
+FLOOR = 0.2  # odds that every tile gets besides its RMS error, as a share of the mean
 
 
 class Batch(NamedTuple):
@@ -21,7 +20,7 @@ class Batch(NamedTuple):
     jitter: Tensor  # [R] uniform in [0, 1)
     rgb: Tensor  # [R, 3] the truth, over `background`
     background: Tensor  # [R, 3]
-    weight: Tensor  # [R] in the loss; zero for a masked pixel
+    used: Tensor  # [R] bool; false for a masked pixel
     view: Tensor  # [R]
     tile: Tensor  # [R]
 
@@ -29,14 +28,14 @@ class Batch(NamedTuple):
 class Batches:
     """Picks square tiles of the training images, and then a pixel in each.
 
-    Unless `plain`, tiles with more error are picked more often, and the background is random wherever the
-    images say what is empty or that nothing is.
+    Unless `plain`, tiles with more error are picked more often, and the background is random behind images
+    with alpha, so that only empty space can explain a transparent pixel.
     """
 
     def __init__(self, scene: Scene, size: int, plain: bool, device: torch.device) -> None:
         split = scene.splits["train"]
         self.space, self.size, self.plain, self.device = scene.space, size, plain, device
-        self.random_background = RANDOM and not plain and (scene.has_alpha or scene.space.kind != "bounded")
+        self.random_background = not plain and scene.has_alpha
         self.cameras = split.cameras.to(device)
         pixels, mask = split.pixels()
         self.pixels, self.mask = pixels.to(device), None if mask is None else mask.to(device)
@@ -73,19 +72,17 @@ class Batches:
         background = (
             u[:, 4:].float() if self.random_background else constant(self.space.background, self.device)
         )
-        weight = self.odds[tile] ** -UNBIAS
-        if self.mask is not None:
-            weight = weight * self.mask[pixel]
+        used = torch.ones_like(view, dtype=torch.bool) if self.mask is None else self.mask[pixel]
         rays = self.space.rays(*self.cameras.rays(view, xy + 0.5))
         return Batch(
-            rays, u[:, 3].float(), torch.lerp(background, colour, alpha), background, weight, view, tile
+            rays, u[:, 3].float(), torch.lerp(background, colour, alpha), background, used, view, tile
         )
 
     def report(self, batch: Batch, error: Tensor) -> Tensor:  # [R] mean squared error of each ray
         """Remember the errors, and return their mean as uniformly drawn rays would give it."""
-        error = error.nan_to_num(0, 0) * (batch.weight > 0)
+        error = error.nan_to_num(0, 0) * batch.used
         self.recent.index_add_(0, batch.tile, torch.stack([error, torch.ones_like(error)], dim=1))
-        correction = (batch.weight > 0) / self.odds[batch.tile]
+        correction = batch.used / self.odds[batch.tile]
         return (error * correction).sum() / correction.sum().clamp(min=1e-10)
 
     def reweigh(self, early: bool) -> None:
@@ -95,7 +92,7 @@ class Batches:
             errors, rays = (self.recent * distributed.size()).unbind(dim=1)
             self.error.lerp_(errors / rays.clamp(min=1), 1 - 0.7**rays)
         self.recent.zero_()
-        odds = (self.error + 1e-12) ** (POWER if early or not self.plain else 0)
+        odds = (self.error + 1e-12) ** (0.5 if early or not self.plain else 0)
         odds = odds + FLOOR * (odds * self.area).sum()
         torch.div(odds, (odds * self.area).sum(), out=self.odds)
         torch.cumsum((self.odds * self.area).double(), dim=0, out=self.cdf)

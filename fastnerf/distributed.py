@@ -1,5 +1,6 @@
 """Sharing work among the processes that torchrun starts. In a lone process each function does nothing."""
 
+import atexit
 import os
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -17,6 +18,7 @@ def start() -> None:
     """Join the other processes, if torchrun started this one."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
         dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+        atexit.register(dist.destroy_process_group)
 
 
 def size() -> int:

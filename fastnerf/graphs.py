@@ -1,10 +1,12 @@
 """Replaying a training step as a CUDA graph."""
 
+from collections import deque
 from collections.abc import Callable
 
 import torch
 
 WARM_UP = 3  # real steps, run eagerly, that compile every kernel and fill every cache before capture
+AHEAD = 8  # replays that may be queued: the GPU never idles, and the host's clock stays near its own
 
 
 class Graphed:
@@ -13,6 +15,7 @@ class Graphed:
     def __init__(self, step: Callable[[], None]) -> None:
         self.step, self.calls, self.stream = step, 0, torch.cuda.Stream()
         self.graph: torch.cuda.CUDAGraph | None = None
+        self.queued: deque[torch.cuda.Event] = deque()
 
     def __call__(self) -> None:
         self.calls += 1
@@ -28,3 +31,6 @@ class Graphed:
             with torch.cuda.graph(self.graph, stream=self.stream, capture_error_mode="thread_local"):
                 self.step()
         self.graph.replay()
+        self.queued.append(torch.cuda.current_stream().record_event())
+        if len(self.queued) > AHEAD:
+            self.queued.popleft().synchronize()

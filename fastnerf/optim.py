@@ -12,7 +12,6 @@ from fastnerf.backend import Backend
 from fastnerf.model import Group
 
 FP16_SCALE = 2.0**16  # raw gradients of 1e-8 to 1e-5 land among fp16's normal numbers
-NS = [(3.4445, -4.7750, 2.0315)] * 5
 
 
 class Optimizer:
@@ -104,7 +103,8 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:  # [..., rows
     tall = matrices.shape[-2] > matrices.shape[-1]
     x = (matrices.mT if tall else matrices).flatten(0, -3)
     x = (x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-20)).to(dtype).contiguous()
-    for a, b, c in NS:
+    a, b, c = 3.4445, -4.7750, 2.0315
+    for _ in range(5):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return (x.mT if tall else x).float().reshape(matrices.shape)

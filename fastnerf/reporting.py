@@ -47,7 +47,7 @@ class Reporter(ExitStack):
             self.enter_context(self.bar)
 
     def update(self) -> None:
-        """The only place where training waits for the device."""
+        """The only place where training reads from the device."""
         trainer, config = self.trainer, self.trainer.config
         steps, seconds = trainer.step - self.last[0], trainer.seconds - self.last[1]
         if not steps:

@@ -15,7 +15,7 @@ from fastnerf.model import Group, Model
 from fastnerf.optim import Optimizer
 from fastnerf.scenes import Scene
 
-EXPOSURE = 1e-3
+EXPOSURE_RATE = 1e-3
 
 
 class Trainer:
@@ -25,7 +25,7 @@ class Trainer:
         self.batches = Batches(scene, model.config.batch_rays, model.plain, device)
         model.training_rays = partial(self.batches.all_rays, chunk=model.chunk_rays)
         # Each photo of a walk-around has its own log gain, so that exposure drift is not learnt as fog.
-        views = len(scene.splits["train"]) if scene.space.kind == "unbounded" and EXPOSURE else 0
+        views = len(scene.splits["train"]) if scene.space.kind == "unbounded" else 0
         self.exposure = nn.Parameter(torch.zeros(views, 3, device=device))
         self.error = torch.zeros((), device=device)  # running mean squared error
         self.step, self.seconds = 0, 0.0
@@ -44,7 +44,7 @@ class Trainer:
             if len(self.exposure):
                 rgb = rgb * (self.exposure - self.exposure.mean(dim=0)).index_select(0, batch.view).exp()
             error = (rgb + (1 - pixels.opacity[:, None]) * batch.background - batch.rgb).square().mean(dim=1)
-            loss = loss + (batch.weight * error).mean()
+            loss = loss + (batch.used * error).mean()
         self.error.lerp_(self.batches.report(batch, error.detach()), torch.where(self.error > 0, 0.1, 1.0))
         return torch.as_tensor(loss)
 
@@ -89,5 +89,5 @@ class Trainer:
             self.optimizer.skipped += skipped
 
     def _optimizer(self) -> Optimizer:
-        exposure = [Group([self.exposure], EXPOSURE)] if len(self.exposure) else []
+        exposure = [Group([self.exposure], EXPOSURE_RATE)] if len(self.exposure) else []
         return Optimizer(self.model.groups() + exposure, self.model.backend)

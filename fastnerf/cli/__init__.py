@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +22,10 @@ def main(arguments: list[str] | None = None) -> None:
     logger = logging.getLogger("fastnerf")
     logger.handlers = [handler]
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    if "WORLD_SIZE" in os.environ:  # under torchrun
+        from fastnerf import distributed
+
+        distributed.start()
     try:
         tyro.extras.subcommand_cli_from_dict(
             COMMANDS,
@@ -31,6 +36,13 @@ def main(arguments: list[str] | None = None) -> None:
         )
     except (UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not re.search(
+            "out of memory|can't allocate memory", str(error)
+        ):
+            raise
+        print("error: Out of memory. Free some, or lower the image size or --batch-rays.", file=sys.stderr)
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -1,4 +1,7 @@
-"""`--recipe fast`: one network, sampled only in occupied cells, with a smooth density and Muon."""
+"""`--recipe fast`: one network, sampled only in occupied cells, with a smooth density and Muon.
+
+docs/performance.md has the comparisons behind the constants.
+"""
 
 from dataclasses import replace
 
@@ -8,33 +11,29 @@ from torch import Tensor
 from fastnerf.backend import Backend
 from fastnerf.config import Config
 from fastnerf.model import Group, Model, Pixels, Prediction
-from fastnerf.nerf import occupancy
 from fastnerf.nerf.network import Network, density_noise, step_memory
 from fastnerf.nerf.occupancy import LENGTH, Occupancy
 from fastnerf.space import Rays, Space
 from fastnerf_kernels import field_torch, render_torch
 
-STOP, CUTOFF = 1e-3, 1e-3
-BUDGET = 8
-RATE, ADAM = 6e-3, 6e-3
-BIAS = -1.0
-HOLD, WARM = 0.3, 20
-DISTORTION = 0.0
-PERIOD = 16
-KNEE = 1000
-WD = 0.0
-BETA = 0.9
-SMOOTH = True
-RULE = "muon"
+RATE = 6e-3
+STOP = 5e-3  # transmittance at which a ray ends
+DISTORTION, NEARNESS = 3e-3, 3e-3  # weights of the penalties on photographs' geometry
+GROW = 0.35
+FADE = 0.8
+SMOOTH, BIAS, RULE, HOLD, KNEE = True, -1.0, "muon", 0.3, 1000
 
 
 class FastNerf(Model):
+    maturity: Tensor  # from 0 to 1, over the middle of training
+
     def __init__(self, config: Config, space: Space, backend: Backend) -> None:
         super().__init__(config, space, backend)
-        self.network = Network(config, space, SMOOTH, BIAS)
-        size, budget = (128, 48) if backend.gpu else (occupancy.SIZE, BUDGET)
-        self.occupancy = Occupancy(space, self.network.radius, size, budget)
+        self.network = Network(config, space, smooth=SMOOTH, density_bias=BIAS)
+        self.occupancy = Occupancy(space, self.network.radius, size=128 if backend.gpu else 64)
+        self.register_buffer("maturity", torch.zeros(()), persistent=False)
         self.chunk_rays = 65536 if backend.gpu else 4096
+        self.cutoff = 2e-3 if backend.gpu else 1e-2  # a tenth of one sample's share, at the usual budget
 
     @classmethod
     def complete(cls, config: Config, space: Space, backend: Backend, image_size: int) -> Config:
@@ -48,15 +47,23 @@ class FastNerf(Model):
 
     @torch.no_grad()
     def render(self, rays: Rays) -> Pixels:
-        samples = render_torch.Samples(*rays, *self.occupancy.march(rays, 0.5, self.backend))
+        samples = render_torch.Samples(*rays, *self.occupancy.march(rays, None, self.backend))
         return Pixels(*self._render(samples)[:3])
 
     def predict(self, rays: Rays, jitter: Tensor) -> Prediction:
         t, delta, count = self.occupancy.march(rays, jitter, self.backend)
-        result = self._render(render_torch.Samples(*rays, t, delta, count, density_noise(self.space, t)))
-        self.occupancy.observe(rays, t, result.weights)
-        penalty = DISTORTION * distortion(result.weights, delta) if DISTORTION else 0.0
-        return Prediction([Pixels(*result[:3])], penalty)
+        noise = density_noise(self.space, t) if self.training else None
+        *pixels, weights = self._render(render_torch.Samples(*rays, t, delta, count, noise))
+        self.occupancy.observe(rays, t, weights, jitter)
+        penalty: Tensor | float = 0.0
+        if self.space.kind != "bounded":
+            # From the first step, it would pull everything onto the cameras.
+            penalty = DISTORTION * self.maturity * distortion(weights, delta)
+        if self.space.kind == "unbounded":
+            penalty = penalty + NEARNESS * (1 - FADE * self.maturity) * nearness(
+                weights, t * rays.directions.norm(dim=1, keepdim=True)
+            )
+        return Prediction([Pixels(*pixels)], penalty)
 
     def density(self, points: Tensor) -> Tensor:
         points = field_torch.contract(points, self.network.radius)
@@ -67,40 +74,53 @@ class FastNerf(Model):
 
     def groups(self) -> list[Group]:
         matrices = [weight for weight in self.network.weights.values() if weight.shape[1] > 4]
-        others = [weight for weight in self.network.weights.values() if weight.shape[1] <= 4]
+        heads = [weight for weight in self.network.weights.values() if weight.shape[1] <= 4]
         return [
-            Group(matrices, RATE, RULE, betas=(BETA, 0.99), eps=1e-15, decay=WD),
-            Group([*others, *self.network.biases.values()], ADAM, betas=(0.9, 0.99), eps=1e-15),
+            Group(matrices, RATE, RULE, betas=(0.9, 0.99), eps=1e-15),
+            Group([*heads, *self.network.biases.values()], RATE, betas=(0.9, 0.99), eps=1e-15),
         ]
 
     def rate(self, step: int, progress: float) -> float:
-        return min((step + 1) / WARM, 1, (KNEE / (step + 1)) ** 0.5) * min(1, (1 - progress) / (1 - HOLD))
+        # Falling as 1 / √step keeps the weights of a long run from wandering out of fp16's range.
+        return min((step + 1) / 20, 1, (KNEE / (step + 1)) ** 0.5) * min(1, (1 - progress) / (1 - HOLD))
 
     @torch.no_grad()
     def maintain(self, step: int, progress: float) -> None:
-        if step and progress < 1:
-            period, sweep = (8, 5) if step < 200 else (PERIOD, 11)
-            if step % period == 0 and step >= 32:
-                self.occupancy.refresh(step // period, sweep, self.network.field(), self.backend)
-            if step % 8 == 0:
-                self.occupancy.adapt()
+        if progress >= 1:
+            return self.occupancy.cull()
+        self.maturity.fill_(min(max(2 * (progress - 0.1), 0), 1))
+        period, sweep = (8, 5) if step < 200 else (16, 11)  # sweeps share no factor with the grid's side
+        if step % period == 0 and step >= 32:
+            self.occupancy.refresh(step // period, sweep, self.network.field(), self.backend)
+        if step % 8 == 0:
+            # More rays are worth more than finer steps at first, and less as the picture sharpens.
+            rays = step * (self.config.batch_rays or 0)
+            self.occupancy.adapt(budget=min(8 * max(rays / 500_000, 1) ** GROW, 64))
+            if progress < 0.5:
+                self.occupancy.forget()
 
     def export(self) -> dict[str, Tensor]:
-        return {name: tensor for name, tensor in self.state_dict().items() if name != "occupancy.grid"}
+        kept = ("network.", "occupancy.occupied", "occupancy.step")
+        return {name: tensor for name, tensor in self.state_dict().items() if name.startswith(kept)}
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
-        # The grid's size follows the device that trained it.
-        self.occupancy.occupied = tensors["occupancy.occupied"].to(self.occupancy.box.device)
-        self.occupancy.grid = self.occupancy.occupied.float()
-        self.load_state_dict({"occupancy.grid": self.occupancy.grid} | tensors)
+        self.occupancy.reset(
+            len(tensors["occupancy.occupied"])
+        )  # its size follows the device that trained it
+        training = {name: x for name, x in self.state_dict().items() if name not in self.export()}
+        self.load_state_dict(training | tensors)
 
     def _render(self, samples: render_torch.Samples) -> render_torch.Rendered:
-        return self.backend.op(render_torch.render)(
-            self.network.field(), samples, STOP, CUTOFF, self.backend.dtype
-        )
+        render = self.backend.op(render_torch.render)
+        return render(self.network.field(), samples, STOP, self.cutoff, self.backend.dtype)
 
 
 def distortion(weights: Tensor, delta: Tensor) -> Tensor:  # [R, S] each
     """Mean distance between two places where a ray may stop (Mip-NeRF 360, eq. 15), over occupied cells."""
     before = weights.cumsum(dim=1)
     return (2 * before * (before[:, -1:] - before) * delta).sum() / len(weights)
+
+
+def nearness(weights: Tensor, distance: Tensor) -> Tensor:  # [R, S] each
+    """Mean inverse square distance at which rays stop. Without it, what few cameras see settles on their lenses."""
+    return (weights / distance.nan_to_num(1).clamp(min=1).square()).sum() / len(weights)

@@ -3,6 +3,7 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastnerf import distributed
@@ -11,12 +12,11 @@ from fastnerf.space import Rays, Space
 from fastnerf_kernels import occupancy_torch
 from fastnerf_kernels.field_torch import Field, contract
 
-LENGTH = 1024  # most samples a ray
-THRESHOLD = 0.02  # optical depth across a cell
-DECAY = 0.6
-FIRST = 1.1
-SIZE = 64
-MINSTEP = 1024
+LENGTH = 1024  # most samples a ray; the shortest step crosses the box's diagonal in as many
+FIRST_LENGTH = 16  # likewise for the first, longest step
+THRESHOLD = 0.02  # optical depth across a cell, below which it is empty
+DECAY = 0.6  # of a cell's value at each probe; an opaque cell outlasts seven probes that miss its content
+WITNESSES = 24  # rays, per square of the grid's side, that are enough to tell which cells none stops in
 
 
 class Occupancy(nn.Module):
@@ -26,29 +26,49 @@ class Occupancy(nn.Module):
     empty and surfaces turn opaque, rays use fewer samples, and the step shrinks to spend them again.
     """
 
-    grid: Tensor
-    occupied: Tensor
+    grid: Tensor  # [G, G, G]
+    occupied: Tensor  # [G, G, G] bool
+    stopped: Tensor  # [G, G, G] the largest weight at which a training ray has stopped in each cell
+    witnesses: Tensor  # the rays behind `stopped`
     box: Tensor
     step: Tensor
-    spent: Tensor
+    spent: Tensor  # running mean of samples a ray
 
-    def __init__(self, space: Space, radius: float, size: int, budget: int) -> None:
+    def __init__(self, space: Space, radius: float, size: int) -> None:
         super().__init__()
-        self.space, self.radius, self.budget = space, radius, budget
-        self.diagonal = math.dist(space.lower, space.upper)
-        self.register_buffer("grid", torch.full((size,) * 3, FIRST * THRESHOLD))
-        self.register_buffer("occupied", torch.ones((size,) * 3, dtype=torch.bool))
+        self.space, self.radius, self.diagonal = space, radius, math.dist(space.lower, space.upper)
         self.register_buffer("box", torch.tensor([space.lower, space.upper]), persistent=False)
-        self.register_buffer("step", torch.tensor(self.diagonal / 2 / budget))
-        self.register_buffer("spent", torch.tensor(float(budget)))  # running mean of samples a ray
+        self.register_buffer("step", torch.tensor(self.diagonal / FIRST_LENGTH))
+        self.register_buffer("spent", torch.tensor(FIRST_LENGTH / 2))
+        self.register_buffer("witnesses", torch.tensor(0))
+        self.reset(size)
 
-    def march(self, rays: Rays, jitter: Tensor | float, backend: Backend) -> tuple[Tensor, Tensor, Tensor]:
-        """Samples in occupied cells: `t`, `delta` and `count`. Beyond the inner cube, `delta` is contracted."""
+    def reset(self, size: int) -> None:
+        """Make every cell occupied, until its first probe."""
+        self.register_buffer("grid", self.box.new_full((size,) * 3, 1.1 * THRESHOLD))
+        self.register_buffer("occupied", self.grid > 0)
+        self.register_buffer("stopped", torch.zeros_like(self.grid))
+
+    @property
+    def width(self) -> float:
+        """Of a cell."""
+        return self.diagonal / math.sqrt(3) / len(self.grid)
+
+    def march(self, rays: Rays, jitter: Tensor | None, backend: Backend) -> tuple[Tensor, Tensor, Tensor]:
+        """Samples in occupied cells: `t`, `delta` (a contracted length, where space is) and `count`.
+
+        Training's jitter hides a long step. Without jitter, such a step is halved, for up to 0.5 dB.
+        """
+        step = self.step
+        if jitter is None:
+            step = step.clamp(max=2 * self.diagonal / LENGTH).maximum(step / 2)
         first, last = self.space.span(rays)
         norm = rays.directions.norm(dim=1).clamp(min=1e-20)
         tail = self.radius / norm
-        spacing = torch.maximum(self.step / norm, (last + tail - first) / LENGTH)
-        spans = torch.stack([first + jitter * spacing, spacing, last, tail], dim=1)
+        spacing = torch.maximum(step / norm, (last + tail - first) / LENGTH)
+        spans = torch.stack(
+            [first + spacing * (0.5 if jitter is None else jitter), spacing, last, tail], dim=1
+        )
         march = backend.op(occupancy_torch.march)
         t, count = march(rays.origins, rays.directions, spans, self.occupied, self.box, self.radius, LENGTH)
         return t, (spacing * norm)[:, None].expand_as(t), count
@@ -58,21 +78,20 @@ class Occupancy(nn.Module):
         return inside & self.occupied.flatten()[occupancy_torch.cells_of(points, self.box, len(self.grid))]
 
     @torch.no_grad()
-    def observe(self, rays: Rays, t: Tensor, weights: Tensor) -> None:
-        """Keep the cell where each training ray mostly stopped: random probes miss thin parts."""
-        weight, index = weights.max(dim=1, keepdim=True)
+    def observe(self, rays: Rays, t: Tensor, weights: Tensor, u: Tensor) -> None:  # u: [R] uniform in [0, 1)
+        """Draw where each training ray stops, and keep that cell: random probes miss thin parts."""
+        cdf = weights.cumsum(dim=1)
+        index = torch.searchsorted(cdf, u[:, None] * cdf[:, -1:]).clamp(max=t.shape[1] - 1)
         points = contract(rays.origins + t.gather(1, index) * rays.directions, self.radius)
-        cells = occupancy_torch.cells_of(points, self.box, len(self.grid))
-        share = (self.width / self.step).clamp(max=1)
-        self.grid.view(-1).scatter_reduce_(0, cells.long(), weight[:, 0].nan_to_num(0) * share, "amax")
+        cells = occupancy_torch.cells_of(points, self.box, len(self.grid)).long()
+        weight = weights.gather(1, index)[:, 0].nan_to_num(0)
+        self.grid.view(-1).scatter_reduce_(0, cells, weight * (self.width / self.step).clamp(max=1), "amax")
+        self.stopped.view(-1).scatter_reduce_(0, cells, weight, "amax")
+        self.witnesses += len(weights) * distributed.size()
         self.spent.lerp_((weights > 0).sum() / len(weights), 0.2)
 
-    @property
-    def width(self) -> float:
-        return self.diagonal / math.sqrt(3) / len(self.grid)
-
     def refresh(self, turn: int, sweep: int, field: Field, backend: Backend) -> None:
-        """Probe a share of the cells, empty ones too, so that what was pruned can come back."""
+        """Probe one cell in `sweep`, empty ones too, so that what was pruned can come back."""
         cells = torch.arange(turn % sweep, self.grid.numel(), sweep, dtype=torch.int32, device=backend.device)
         jitter = torch.rand(len(cells), 3, device=backend.device)
         refresh_ = backend.op(occupancy_torch.refresh_)
@@ -81,7 +100,24 @@ class Occupancy(nn.Module):
         # Half the mean is below some cell, so the grid never empties.
         torch.ge(self.grid, (self.grid.mean() / 2).clamp(max=THRESHOLD), out=self.occupied)
 
-    def adapt(self) -> None:
+    def adapt(self, budget: float) -> None:
+        """Move the step toward the one that spends `budget` samples a ray."""
         distributed.average_([self.spent])
-        self.step.mul_((self.spent / self.budget).sqrt().clamp(0.8, 1.1))
-        self.step.clamp_(self.diagonal / MINSTEP, self.diagonal / 2 / self.budget)
+        self.step.mul_((self.spent / budget).sqrt().clamp(0.8, 1.1))
+        self.step.clamp_(self.diagonal / LENGTH, self.diagonal / FIRST_LENGTH)
+
+    def forget(self) -> None:
+        self.stopped.zero_()
+        self.witnesses.zero_()
+
+    def cull(self) -> None:
+        """Drop cells that no ray has stopped in or beside since `forget`.
+
+        Training never constrained the field there, and new views would see it as floaters. The distance
+        behind photographs stays, since a guess there looks better than a hole.
+        """
+        size = len(self.grid)
+        near = F.max_pool3d(distributed.maximum_(self.stopped)[None], 3, stride=1, padding=1)[0] > 0
+        if self.witnesses >= WITNESSES * size**2 and near.any() and self.space.kind != "forward":
+            inner = (slice(size // 8, size - size // 8) if self.radius else slice(None),) * 3
+            self.occupied[inner] &= near[inner]

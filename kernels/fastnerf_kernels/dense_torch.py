@@ -1,5 +1,6 @@
 """A dense layer that is quick on CPUs."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,14 +16,27 @@ def dense_relu(
     weight: Tensor,  # [in, out]
     bias: Tensor,  # [out]
 ) -> Tensor:  # [N, out]
-    onednn = x.is_cpu and x.dtype in (torch.float32, torch.bfloat16) and torch.backends.mkldnn.is_available()
-    if onednn and torch.backends.mkldnn.enabled and not torch.compiler.is_compiling():
+    if (
+        x.is_cpu
+        and not torch.compiler.is_compiling()
+        and torch.backends.mkldnn.enabled
+        and _onednn_takes(x.dtype)
+    ):
         return _OneDnn.apply(x, weight, bias)
     return torch.addmm(bias, x, weight).relu()
 
 
 def pad_rows(x: Tensor) -> Tensor:
     return F.pad(x, (0, 0, 0, -len(x) % ROWS))
+
+
+@cache
+def _onednn_takes(dtype: torch.dtype) -> bool:
+    if not torch.backends.mkldnn.is_available():
+        return False
+    return dtype == torch.float32 or (
+        dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
 
 
 def _product(x: Tensor, y: Tensor, bias: Tensor | None = None, then: str = "none") -> Tensor:

@@ -66,12 +66,12 @@ def test_the_refresh_kernel_matches_its_definition(device):
 
 def test_marching_keeps_exactly_the_occupied_stretch():
     space = Space()
-    occupancy = Occupancy(space, 0.0, size=6, budget=8)
+    occupancy = Occupancy(space, 0.0, size=6)
     occupancy.occupied[:] = False
     occupancy.occupied[4] = True  # 0.5 <= x < 1
     occupancy.step.fill_(0.1)
     rays = space.rays(torch.tensor([[-4.0, 0, 0], [-4, 2, 0]]), torch.tensor([[2.0, 0, 0], [2, 0, 0]]))
-    t, delta, count = occupancy.march(rays, 0.5, CPU)
+    t, delta, count = occupancy.march(rays, torch.full((2,), 0.5), CPU)
     assert count.tolist() == [5, 0]
     assert (2 * t[0] - 4).tolist() == pytest.approx([0.55, 0.65, 0.75, 0.85, 0.95], abs=1e-5)
     assert delta[0].tolist() == pytest.approx([0.1] * 5)
@@ -85,7 +85,7 @@ def test_the_tail_is_even_in_contracted_space():
 
 
 def test_pruning_never_empties_the_grid_and_cells_come_back():
-    occupancy = Occupancy(Space(), 0.0, size=4, budget=8)
+    occupancy = Occupancy(Space(), 0.0, size=4)
     nothing, fog = (inputs.network("cpu", smooth=True, density_bias=bias).field() for bias in (-200.0, 5.0))
     for turn in range(30):
         occupancy.refresh(turn, 1, nothing, CPU)
@@ -98,11 +98,24 @@ def test_pruning_never_empties_the_grid_and_cells_come_back():
 def test_a_thin_part_that_probes_miss_survives_while_rays_stop_on_it():
     space = Space()
     occupancy, nothing = (
-        Occupancy(space, 0.0, size=4, budget=8),
+        Occupancy(space, 0.0, size=4),
         inputs.network("cpu", density_bias=-99.0).field(),
     )
     rays = space.rays(torch.tensor([[-4.0, 0.1, 0.1]]), torch.tensor([[1.0, 0, 0]]))
     for turn in range(20):
-        occupancy.observe(rays, torch.tensor([[3.0, 4.1, 5.0]]), torch.tensor([[0, 0.2, 0.01]]))
+        occupancy.observe(
+            rays, torch.tensor([[3.0, 4.1, 5.0]]), torch.tensor([[0, 0.2, 0.01]]), torch.tensor([0.5])
+        )
         occupancy.refresh(turn, 1, nothing, CPU)
     assert occupancy.occupied.nonzero().tolist() == [[2, 2, 2]]
+
+
+def test_the_last_cull_drops_what_no_ray_stopped_near_given_enough_rays():
+    occupancy = Occupancy(Space(), 0.0, size=6)
+    rays = Space().rays(
+        torch.tensor([[-4.0, 0.1, 0.1]]).expand(500, 3), torch.tensor([[1.0, 0, 0]]).expand(500, 3)
+    )
+    for kept in (216, 27):
+        occupancy.observe(rays, torch.full((500, 1), 4.1), torch.ones(500, 1), torch.rand(500))
+        occupancy.cull()
+        assert occupancy.occupied.sum() == kept and occupancy.occupied[3, 3, 3]

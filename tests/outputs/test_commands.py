@@ -52,8 +52,8 @@ def test_two_processes_give_what_one_gives(scene, tmp_path, capsys):
     evaluating = ["eval", run, "--json", "--device", "cpu"]
     rendering = ["render", run, "--frames", "3", "--depth", "--device", "cpu", "--out"]
     commands = [
-        ["ablate", str(scene), "--out", str(tmp_path / "sweep"), *flags.split()],
         [*rendering, str(tmp_path / "two")],
+        ["ablate", str(scene), "--out", str(tmp_path / "sweep"), *flags.split()],
         evaluating,
     ]
     with socket.create_server(("127.0.0.1", 0)) as free:
