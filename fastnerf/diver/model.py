@@ -73,11 +73,9 @@ class Diver(Model):
             config = (
                 replace(config, steps=200_000) if paper and backend.gpu else replace(config, seconds=budget)
             )
-        implicit = recipes.has_implicit(config)
-        batch = (8192 if paper else 32768) if backend.gpu else (256 if implicit else 4096)
-        # The paper's 256 at 800 pixels. A small image still has many views to fill a finer grid from.
-        grid = 8 * round(min(max(image_size, 16), 256 * (image_size / 800) ** 0.27, 320) / 8)
-        return replace(config, batch_rays=config.batch_rays or batch, grid=config.grid or grid)
+        batch = (8192 if paper else 32768) if backend.gpu else (256 if recipes.has_implicit(config) else 4096)
+        config = replace(config, batch_rays=config.batch_rays or batch)
+        return replace(config, grid=config.grid or recipes.default_grid(config, image_size, backend.gpu))
 
     @classmethod
     def memory(cls, config: Config, space: Space, backend: Backend) -> int:

@@ -32,6 +32,16 @@ def has_implicit(config: Config) -> bool:
     return any(stage.features == "implicit" for stage in stages(config))
 
 
+def default_grid(config: Config, image_size: int, gpu: bool) -> int:
+    """The paper's 256 at 800 pixels. A small image still has many views to fill a fine grid from."""
+    assert config.batch_rays
+    grid = min(image_size, 256 * (image_size / 800) ** 0.27, 320)
+    if not gpu:  # 300 s, about 16 million rays, fill a grid of 176; on Lego in 50 s, 96 beat it by 2.4 dB
+        share = min((config.seconds or math.inf) / 300, (config.steps or math.inf) * config.batch_rays / 16e6)
+        grid = min(grid, 176 * share ** (1 / 3))
+    return max(8 * round(grid / 8), 16)
+
+
 def voxels_per_length(config: Config, space: Space) -> float:
     assert config.grid, "call Diver.complete first"
     return config.grid / max(high - low for low, high in zip(space.lower, space.upper))

@@ -145,7 +145,7 @@ def test_a_tiny_budget_gives_a_valid_run(small_scene, tmp_path, capsys, recipe):
             "3",
         ]
     )
-    assert "The budget ran out on a grid of 8, short of 32" in capsys.readouterr().err
+    assert "The budget ran out on a grid of 4, short of 16" in capsys.readouterr().err
     assert view(fastnerf.load(tmp_path / "run")).rgb.isfinite().all()
 
 
@@ -184,11 +184,13 @@ def test_a_box_need_not_be_a_cube():
     assert grid.points(grid.vertices[0]).tolist() == pytest.approx(space.lower)
 
 
-def test_the_grid_follows_the_image_size():
-    grids = [
-        Diver.complete(Config(method="diver32"), Space(), CPU, size).grid for size in (8, 200, 800, 1920)
-    ]
-    assert grids == [16, 176, 256, 320]
+@pytest.mark.parametrize(
+    ("device", "seconds", "grids"),
+    [("cuda", None, [16, 176, 256, 320]), ("cpu", None, [16, 176, 176, 176]), ("cpu", 50, [16, 96, 96, 96])],
+)
+def test_the_grid_follows_the_image_size_and_a_cpus_budget(device, seconds, grids):
+    config, backend = Config(method="diver32", seconds=seconds), Backend(torch.device(device))
+    assert [Diver.complete(config, Space(), backend, size).grid for size in (8, 200, 800, 1920)] == grids
 
 
 @pytest.mark.parametrize("kind", ["forward", "unbounded"])
