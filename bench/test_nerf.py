@@ -5,6 +5,7 @@ import torch
 
 from bench.rivals import contender
 from fastnerf import load_scene
+from fastnerf.backend import Backend
 from fastnerf.config import Config
 from fastnerf.graphs import Graphed
 from fastnerf.nerf import FastNerf, PaperNerf
@@ -45,7 +46,7 @@ def paper_model(case, scene, data, backend, rays):
 def agree(model, rays):
     """Check a contender's pixels against the fp32 path's before timing it."""
     timed, found = model.backend, model.render(rays).rgb
-    model.backend = contender("ours_fp32", timed)
+    model.backend = Backend(timed.device)
     assert (found - model.render(rays).rgb).abs().mean() < 0.02
     model.backend = timed
 

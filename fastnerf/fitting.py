@@ -114,6 +114,7 @@ def _pose(photos: Path, posed: Path, resume: bool) -> None:
 def _train(run: Run, trainer: Trainer, tensorboard: bool, done: bool) -> None:
     with ExitStack() as stack:
         signals = stack.enter_context(_deferred_signals())
+        stack.callback(setattr, trainer, "graph", None)  # it refers back to the trainer, and holds GPU memory
         reporter = (
             stack.enter_context(Reporter(run, trainer, tensorboard)) if distributed.rank() == 0 else None
         )

@@ -1,5 +1,6 @@
 """Replaying a training step as a CUDA graph."""
 
+import gc
 from collections import deque
 from collections.abc import Callable
 
@@ -26,6 +27,7 @@ class Graphed:
             torch.cuda.current_stream().wait_stream(self.stream)
             return
         if self.graph is None:
+            gc.collect()  # an old graph that is collected during a capture would break it
             self.graph = torch.cuda.CUDAGraph()
             # thread_local: the viewer's and NCCL's threads may call CUDA meanwhile.
             with torch.cuda.graph(self.graph, stream=self.stream, capture_error_mode="thread_local"):

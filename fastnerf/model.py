@@ -39,6 +39,7 @@ class Model(nn.Module, ABC):
     """Built on the CPU from its settings alone, then moved to the backend's device."""
 
     plain = False  # train as the papers do: on uniformly drawn rays, over the scene's own background
+    scale_per_ray = 16.0  # the most that the loss is scaled by for fp16, over the rays in a batch
     chunk_rays = 32768  # the most rays that one call of `render` should get
     training_rays: Callable[[int], Iterator[Rays]]  # set for training: chunks of rays at every nth pixel
 

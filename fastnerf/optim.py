@@ -15,12 +15,12 @@ FP16_SCALE = 2.0**16  # raw gradients of 1e-8 to 1e-5 land among fp16's normal n
 
 
 class Optimizer:
-    def __init__(self, groups: list[Group], backend: Backend) -> None:
+    def __init__(self, groups: list[Group], backend: Backend, fp16_scale: float = FP16_SCALE) -> None:
         self.groups, self.dtype, device = groups, backend.dtype, backend.device
         self.parameters = [parameter for group in groups for parameter in group.parameters]
         self.peaks = torch.tensor([group.rate for group in groups], device=device)
         self.rates = self.peaks.clone()
-        self.max_scale = FP16_SCALE if backend.dtype == torch.float16 else 1.0
+        self.max_scale = fp16_scale if backend.dtype == torch.float16 else 1.0
         self.scale = torch.tensor(self.max_scale, device=device)
         self.skipped = torch.zeros((), device=device)
         self.means = [[torch.zeros_like(p) for p in group.parameters] for group in groups]

@@ -90,4 +90,5 @@ class Trainer:
 
     def _optimizer(self) -> Optimizer:
         exposure = [Group([self.exposure], EXPOSURE_RATE)] if len(self.exposure) else []
-        return Optimizer(self.model.groups() + exposure, self.model.backend)
+        scale = self.model.scale_per_ray * max(self.batches.size, 4096)
+        return Optimizer(self.model.groups() + exposure, self.model.backend, scale)

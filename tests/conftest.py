@@ -17,7 +17,7 @@ def seeded():
 def device():
     """Where the kernels run: natively on a GPU, else in Triton's interpreter."""
     pytest.importorskip("triton")
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    return torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
 
 @pytest.fixture(scope="session")

@@ -29,6 +29,7 @@ def blend_backward(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The gradient of `tau`, and `later` for the tile in front. Tiles go back to front."""
     own = weight * d_weight
-    # Summed from the back, this is exactly zero at a last sample, whose interval may be 1e10 long.
     hidden = (tl.cumsum(own, axis=1, reverse=True) - own) + later[:, None]
-    return behind * d_weight - hidden, later + tl.sum(own, axis=1)
+    # An opaque sample's gradient must be exactly zero. Its interval may be 1e10 long, and a fused multiply-add
+    # leaves the rounding error of `own` in `hidden`.
+    return tl.where(behind == 0, 0.0, behind * d_weight - hidden), later + tl.sum(own, axis=1)
