@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 VISIBLE = 0.01  # a cull keeps the voxels that have had more weight than this on some ray
 SPARSITY = 1e-5
 FOG = 0.01  # optical depth of each hit in a new field
-SETTLING = 32  # steps that a stage takes at least before its weights count toward a cull
+SETTLING = 100  # steps before a stage's weights count toward a cull; after 32, a glass pane lost its top
 # Per square of a grid's side: the rays that a cull must have seen, and the most voxels that it may leave.
 WITNESSES, MOST_VOXELS = 24, 64
 
@@ -73,8 +73,7 @@ class Diver(Model):
             config = (
                 replace(config, steps=200_000) if paper and backend.gpu else replace(config, seconds=budget)
             )
-        batch = (8192 if paper else 32768) if backend.gpu else (256 if recipes.has_implicit(config) else 4096)
-        config = replace(config, batch_rays=config.batch_rays or batch)
+        config = replace(config, batch_rays=config.batch_rays or recipes.default_batch(config, backend.gpu))
         return replace(config, grid=config.grid or recipes.default_grid(config, image_size, backend.gpu))
 
     @classmethod

@@ -32,11 +32,21 @@ def has_implicit(config: Config) -> bool:
     return any(stage.features == "implicit" for stage in stages(config))
 
 
+def default_batch(config: Config, gpu: bool) -> int:
+    if gpu:
+        return 8192 if config.recipe == "paper" else 32768
+    if has_implicit(config):
+        return 256  # the MLP runs for every vertex that a batch touches
+    return 2048 if (config.seconds or math.inf) < 200 else 4096  # a short run needs its steps
+
+
 def default_grid(config: Config, image_size: int, gpu: bool) -> int:
     """The paper's 256 at 800 pixels. A small image still has many views to fill a fine grid from."""
     assert config.batch_rays
     grid = min(image_size, 256 * (image_size / 800) ** 0.27, 320)
-    if not gpu:  # 300 s, about 16 million rays, fill a grid of 176; on Lego in 50 s, 96 beat it by 2.4 dB
+    if (
+        not gpu
+    ):  # 300 s, about 16 million rays, fill a grid of 176; a grid left half trained loses to a coarser one
         share = min((config.seconds or math.inf) / 300, (config.steps or math.inf) * config.batch_rays / 16e6)
         grid = min(grid, 176 * share ** (1 / 3))
     return max(8 * round(grid / 8), 16)
