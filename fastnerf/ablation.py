@@ -64,7 +64,7 @@ def ablate(
     `settings` are `Config` fields for all rows. `out` gets a run per row, table.csv and sheet.png; the same
     call carries on after an interruption. Under torchrun all processes train each row together.
     """
-    scene = None if scene is None else Path(scene)
+    scene = None if scene is None else Path(scene).expanduser()
     sweep = sweep or {}
     if not sweep or {"coarse_samples", "fine_samples"} & (sweep.keys() | settings.keys()):
         settings.setdefault("recipe", "paper")
@@ -76,7 +76,10 @@ def ablate(
     plan = combinations(sweep) if sweep else paper_rows(Config(**settings), len(source.splits["train"]))
     for changes in plan.values():
         Config(**settings | changes)  # refuses a bad row before any is trained
-    out = Path("runs", f"{source.name}-ablation") if out is None else Path(out)
+    out = Path("runs", f"{source.name}-ablation") if out is None else Path(out).expanduser()
+
+    for name, changes in plan.items():
+        _check_budget(out / name, Config(**settings | changes))
 
     rows, tiles = [], []
     for number, (name, changes) in enumerate(plan.items(), 1):
@@ -91,6 +94,15 @@ def ablate(
     table = Table(rows)
     distributed.on_first(lambda: _write(out, table, [*tiles, ("truth", truth)]))
     return table
+
+
+def _check_budget(folder: Path, asked: Config) -> None:
+    if (folder / runs.RESUME).exists():
+        stored = runs.read_manifest(folder).config
+        if (stored.steps, stored.seconds) != (asked.steps, asked.seconds):
+            raise UserError(
+                f"{folder} was trained for another budget. Repeat that one, or choose another --out."
+            )
 
 
 def combinations(sweep: Mapping[str, Sequence]) -> dict[str, Settings]:

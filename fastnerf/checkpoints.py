@@ -41,11 +41,11 @@ def import_checkpoint(
     The weights give the encodings and the number of networks. They do not give the sample counts, the
     background or the downscale, which `settings` take as `Config` fields, nor `near` and `far`.
     """
-    checkpoint, out = Path(checkpoint), Path(out)
+    checkpoint, out = Path(checkpoint).expanduser(), Path(out).expanduser()
     runs.check_free(out)
     states = _read(checkpoint)
     config = Config(**settings | _architecture(checkpoint, states, settings))
-    source = load_scene(Path(scene), config)
+    source = load_scene(Path(scene).expanduser(), config)
     space = _space(source.space, near, far)
     chosen = backend.choose(config.device, config.precision)
     size = int(source.splits["train"].cameras.sizes.max())
@@ -54,7 +54,7 @@ def import_checkpoint(
     for network, state in zip(_networks(model), states):
         network.load_layers(_layers(checkpoint, state, network.layers()))
     cameras = {name: split.cameras for name, split in source.splits.items()}
-    run = Run(model.to(chosen.device), cameras, Path(scene).resolve(), out)
+    run = Run(model.to(chosen.device), cameras, Path(scene).expanduser().resolve(), out)
     runs.create(out, run)
     log.info("Wrote %s. The checkpoint was taken to have been trained with %s", out, _flags(run))
     return run
@@ -62,7 +62,7 @@ def import_checkpoint(
 
 def export_checkpoint(run: Run, out: Path | str) -> None:
     """Write a checkpoint that nerf-pytorch renders and trains on from, with a fresh optimiser."""
-    out, model = Path(out), run.model
+    out, model = Path(out).expanduser(), run.model
     if out.suffix != ".tar" or out.is_dir():
         raise UserError(f"Cannot write {out}: --out takes a file ending in .tar")
     if not isinstance(model, PaperNerf):

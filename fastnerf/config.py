@@ -66,7 +66,7 @@ class Config(SceneConfig):
     dir_freqs: int = 4
     """NeRF: encoding frequencies for view directions."""
     view_dirs: bool = True
-    """NeRF: let colour depend on the view direction."""
+    """NeRF: whether colour depends on the view direction; the flag turns that off."""
     coarse_samples: int = 64
     """NeRF, paper recipe: stratified samples a ray."""
     fine_samples: int = 128

@@ -27,7 +27,7 @@ def download(name: str, data: Path = Path("data")) -> Path:
     if collection is None:
         known = ", ".join(scene for collection in COLLECTIONS for scene in collection.scenes)
         raise UserError(f"There is no scene {name!r} to download. Choose from: {known}.")
-    folder, credit = Path(data, collection.folder, name), collection.scenes[name]
+    folder, credit = Path(data, collection.folder, name).expanduser(), collection.scenes[name]
     log.info("%s: %s", name, credit)
     if folder.exists() and any(folder.iterdir()):
         _check(folder, f"{folder} exists but is not a whole scene. Move it away and try again.")

@@ -59,7 +59,7 @@ def compose(scenes: Sequence[Placed | Source], out: str | os.PathLike, device: s
     """
     if not scenes:
         raise UserError("Give at least one run to compose.")
-    runs.check_free(Path(out))
+    runs.check_free(Path(out).expanduser())
     placed = [scene if isinstance(scene, Placed) else Placed(scene) for scene in scenes]
     opened = [_open(scene.run, device) for scene in placed]
     first, originals = opened[0]
@@ -83,7 +83,7 @@ def compose(scenes: Sequence[Placed | Source], out: str | os.PathLike, device: s
     space = replace(
         first.space, lower=lower, upper=upper, near=zoom * first.space.near, far=zoom * first.space.far
     )
-    return _save(first, parts, space, cameras, Path(out))
+    return _save(first, parts, space, cameras, Path(out).expanduser())
 
 
 def swap(run: Source, first: Box, second: Box, out: str | os.PathLike, device: str = "auto") -> Run:
@@ -95,7 +95,7 @@ def swap(run: Source, first: Box, second: Box, out: str | os.PathLike, device: s
     boxes = _doubles((checked_box("--first", first), checked_box("--second", second))).view(2, 2, 3)
     if (boxes[:, 0].amax(dim=0) < boxes[:, 1].amin(dim=0)).all():
         raise UserError("--first and --second overlap. Give each object a box of its own.")
-    runs.check_free(Path(out))
+    runs.check_free(Path(out).expanduser())
     source, parts = _open(run, device)
     to_scene = [(_placement(part) @ _to_model(source.space)).inverse() for part in parts]
     # How far each voxel lies from each box's middle, in its half sizes: [2, V] for each part.
@@ -130,7 +130,7 @@ def swap(run: Source, first: Box, second: Box, out: str | os.PathLike, device: s
         log.info("%s: moving %d of the %d voxels in the box", name, found.sum(), (distance <= 1).sum())
         shifts[found] = sign * step
     edited = [*parts[:index], objects.moved(part, shifts), *parts[index + 1 :]]
-    return _save(source, edited, source.space, source.cameras, Path(out))
+    return _save(source, edited, source.space, source.cameras, Path(out).expanduser())
 
 
 def _open(source: Source, device: str) -> tuple[Run, list[Part]]:

@@ -96,7 +96,7 @@ def evaluate(
     `scene` is where the run's scene lies now, if it moved. `save` is a folder for each render and its error
     map. Under torchrun every process calls this, scores its share and gets the whole result.
     """
-    source = runs.open_scene(run, None if scene is None else Path(scene))
+    source = runs.open_scene(run, None if scene is None else Path(scene).expanduser())
     indices = scorable(source, split, views)
     images = source.splits[split]
     network = _lpips(run) if lpips else None
@@ -107,7 +107,11 @@ def evaluate(
             log.warning("Not scoring %s: its mask leaves no pixel", images.names[index])
             results.append((None, True))
             continue
-        pair = _saved(run, images, index, mask, Path(save, split)) if save else compare(run, images, index)
+        pair = (
+            _saved(run, images, index, mask, Path(save, split).expanduser())
+            if save
+            else compare(run, images, index)
+        )
         distance = network(*pair, mask) if network else None
         view = ViewScore(index, images.names[index], psnr(*pair, mask), metrics.ssim(*pair, mask), distance)
         results.append((view, mask is not None))

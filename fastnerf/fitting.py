@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from fastnerf import backend, distributed, planning, runs, saving
+from fastnerf import backend, distributed, folders, planning, poses, runs, saving
 from fastnerf.checking import check_kernels
 from fastnerf.config import Config
 from fastnerf.errors import UserError, require
@@ -24,6 +24,7 @@ from fastnerf.train import Trainer
 log = logging.getLogger(__name__)
 SAVE_SECONDS = 20  # leaves room for a slow step and the save itself, so that saves are under 30 s apart
 REPORT_SECONDS = 0.5
+STOPS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 def fit(
@@ -41,9 +42,9 @@ def fit(
     `settings` are the fields of `Config`. `out` is the run folder, by default a fresh one under runs/.
     `watch(run)` is entered for as long as training lasts. Ctrl-C and SIGTERM save, and then take effect.
     """
-    config, source = Config(**settings), None if scene is None else Path(scene)
-    if resume and overwrite:
-        raise UserError("Give --resume or --overwrite, not both.")
+    if unknown := settings.keys() - Config.__dataclass_fields__.keys():
+        raise UserError(f"fit has no setting {min(unknown)!r}; fastnerf.Config lists them.")
+    config, source = Config(**settings), None if scene is None else Path(scene).expanduser()
     if tensorboard:
         require("tensorboard", "tensorboard")
     distributed.start()
@@ -53,7 +54,9 @@ def fit(
         stack.enter_context(torch.enable_grad())
         torch.set_flush_denormal(True)  # Adam's moments of rarely seen parameters decay into slow denormals
         stack.callback(torch.set_flush_denormal, False)
-        folder = distributed.on_first(lambda: stack.enter_context(runs.claim(source, out, resume, overwrite)))
+        folder = distributed.on_first(
+            lambda: stack.enter_context(folders.claim(source, out, resume, overwrite))
+        )
         run, data, trainer, done = _prepare(folder, source, config, chosen, resume)
         if done:
             log.info("%s has finished already; a larger --steps or --seconds trains it further.", folder)
@@ -62,7 +65,6 @@ def fit(
         with ExitStack() as watching:
             if watch:
                 distributed.on_first(lambda: bool(watching.enter_context(watch(run))))
-            distributed.on_first(lambda: runs.begin(run, fresh=trainer.step == 0))
             _train(run, trainer, tensorboard, done)
             distributed.on_first(lambda: write_preview(run, data))
         log.info("Saved %s after %d steps in %.0f s", folder, run.step, run.seconds)
@@ -82,8 +84,10 @@ def _prepare(
         manifest = runs.read_manifest(folder)
         config, source = planning.resumed(config, manifest.config), source or manifest.scene
     if source is not None and needs_poses(source):
-        photos, source = source, folder / runs.POSED
-        distributed.on_first(lambda: _pose(photos, source, resume))
+        photos, source = source, folder / runs.POSED / poses.fingerprint(source)
+        if saved and source != manifest.scene:
+            raise UserError(f"Cannot resume {folder} on {photos}: it was trained on other images.")
+        distributed.on_first(lambda: source.exists() or poses.estimate_poses(photos, source))
     scene = load_scene(source, config)
     if saved and not runs.same_cameras(scene.splits["train"].cameras, runs.read_cameras(folder)["train"]):
         raise UserError(f"Cannot resume {folder} on {scene.name}: it was trained on other cameras.")
@@ -100,30 +104,21 @@ def _prepare(
     return Run(model, cameras, source, folder, trainer.step, trainer.seconds), scene, trainer, done
 
 
-def _pose(photos: Path, posed: Path, resume: bool) -> None:
-    from fastnerf.poses import estimate_poses
-
-    if not posed.exists():
-        estimate_poses(photos, posed)
-    elif not resume:
-        raise UserError(
-            f"{posed} holds the poses found earlier. Train on that folder, or choose another --out."
-        )
-
-
 def _train(run: Run, trainer: Trainer, tensorboard: bool, done: bool) -> None:
     with ExitStack() as stack:
         signals = stack.enter_context(_deferred_signals())
         stack.callback(setattr, trainer, "graph", None)  # it refers back to the trainer, and holds GPU memory
+        saver = saving.Saver(run, trainer)
+        distributed.on_first(saver.begin)
         reporter = (
             stack.enter_context(Reporter(run, trainer, tensorboard)) if distributed.rank() == 0 else None
         )
 
         def save(finished: bool) -> None:
-            assert reporter and run.folder
+            assert reporter
             with run.lock:
                 reporter.update()
-                saving.save(run.folder, trainer, finished)
+                saver.save(finished)
             reporter.thumbnail()
 
         reported = saved = trainer.seconds
@@ -149,10 +144,12 @@ def _train(run: Run, trainer: Trainer, tensorboard: bool, done: bool) -> None:
 
 @contextmanager
 def _deferred_signals() -> Iterator[list[int]]:
-    """Collect Ctrl-C and SIGTERM in a list, so that they never land inside a step or a save."""
+    """Collect requests to stop in a list, so that they never land inside a step or a save."""
     received: list[int] = []
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in STOPS:
+                if signal.getsignal(number) in (signal.SIG_IGN, None):  # as under nohup
+                    continue
                 stack.callback(signal.signal, number, signal.signal(number, lambda n, _: received.append(n)))
         yield received

@@ -46,7 +46,7 @@ def mesh(
     `resolution` counts grid cells along the longest side of `box`, which is in the scene's coordinates.
     `level` is the density of the surface, per unit of model length.
     """
-    out = Path(out)
+    out = Path(out).expanduser()
     if out.suffix.lower() not in FORMATS or out.is_dir():
         raise UserError(f"Cannot write {out}: --out takes a file ending in {', '.join(FORMATS)}")
     check_range("--resolution", resolution, 8, 1024)

@@ -41,13 +41,13 @@ def plan(config: Config, scene: Scene, backend: Backend, builtin: bool) -> tuple
 def resumed(asked: Config, stored: Config) -> Config:
     """The stored settings, with a new budget or device if one is asked for. Any other change is refused."""
     differences = [
-        f"{flag(name)} is {value} but was {getattr(stored, name)}"
+        f"{flag(name)} is {value} here but was {getattr(stored, name)}"
         for name, value in asdict(asked).items()
         if name not in FREE_ON_RESUME and value is not None and value != getattr(stored, name)
     ]
     if differences:
         raise UserError(
-            f"Cannot resume with other settings: {'; '.join(differences)}. Repeat the first command."
+            f"Cannot resume with other settings: {'; '.join(differences)}. Repeat the first command's flags."
         )
     budget = stored if asked.steps is None and asked.seconds is None else asked
     return replace(

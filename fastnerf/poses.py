@@ -1,5 +1,6 @@
 """Camera poses for plain photos or a video, by structure from motion."""
 
+import hashlib
 import json
 import logging
 import re
@@ -92,6 +93,14 @@ def estimate_poses(source: Path, out: Path, frames: int | None = None) -> Regist
         (scene / "registration.json").write_text(json.dumps(vars(report), indent=1))
     log.info("%s", report)
     return report
+
+
+def fingerprint(source: Path) -> str:
+    """A name for the poses of these photos or this video, which changes when their names or sizes do."""
+    listed = [
+        (path.name, path.stat().st_size) for path in ([source] if source.is_file() else plain_photos(source))
+    ]
+    return f"{source.resolve().stem}-{hashlib.sha256(json.dumps(listed).encode()).hexdigest()[:8]}"
 
 
 def _checked_photos(source: Path) -> list[ImageFile]:

@@ -40,7 +40,7 @@ def render(
     `path` is "auto", "orbit", "spiral", a split's name, a transforms-style JSON, or cameras. Depth and
     opacity go beside `out`. Under torchrun every process calls this and takes its turn; the first writes.
     """
-    out = Path(out)
+    out = Path(out).expanduser()
     suffix = "" if out.is_dir() else out.suffix.lower()
     if suffix not in (*VIDEOS, ".png", ""):
         raise UserError(f"Cannot write {out}: --out takes .mp4, .gif, .png, or a folder with no extension")
@@ -83,10 +83,10 @@ def _cameras(run: Run, path: Cameras | Path | str, frames: int | None, tour_fram
         if path in run.cameras:
             return run.cameras[path].select(evenly_spaced(len(run.cameras[path]), frames))
     if not isinstance(path, Cameras):
-        if not Path(path).is_file():
+        if not Path(path).expanduser().is_file():
             choices = ", ".join(["auto", "orbit", "spiral", *run.cameras])
             raise UserError(f"--path takes {choices} or a JSON file, and there is no file {path}")
-        path = paths.load(Path(path), train)
+        path = paths.load(Path(path).expanduser(), train)
     return path if frames in (None, len(path)) else paths.through(path, frames or 1)
 
 

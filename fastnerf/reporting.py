@@ -3,7 +3,8 @@
 import json
 import logging
 import math
-from contextlib import ExitStack
+import re
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -73,7 +74,8 @@ class Reporter(ExitStack):
         text = f"step {trainer.step}  PSNR {figures['psnr']:.2f} dB  {figures['rays_per_second']:,} rays/s  "
         text += f"{timedelta(seconds=round(max(left, 0)))} left"
         text += f"  ({figures['skipped']} non-finite steps skipped)" if figures["skipped"] else ""
-        self.bar.update(self.task, description=text, completed=trainer.progress, refresh=True)
+        with suppress(OSError):  # a terminal that has closed must not keep the run from being saved
+            self.bar.update(self.task, description=text, completed=trainer.progress, refresh=True)
         if self.bar.disable and (trainer.seconds >= self.last_line + LINE_SECONDS or trainer.progress >= 1):
             self.last_line = trainer.seconds
             log.info(text)
@@ -87,13 +89,12 @@ class Reporter(ExitStack):
             self.board.flush()
 
     def _forget_unsaved(self) -> None:
-        """Drop lines for steps that a killed fit logged and never saved, and a line that it cut short."""
+        """Drop lines for steps that a killed fit logged and never saved, and any that it damaged."""
         if self.path.exists():
-            with runs.reading(self.path):
-                lines = self.path.read_text().split("\n")[:-1]
-                kept = [
-                    line + "\n" for line in lines if line and json.loads(line)["step"] <= self.trainer.step
-                ]
+            lines = re.finditer(
+                r'^\{"step": (\d+),.*\}\n', self.path.read_text(errors="replace"), re.MULTILINE
+            )
+            kept = [line[0] for line in lines if int(line[1]) <= self.trainer.step]
             with atomic(self.path) as partial:
                 partial.write_text("".join(kept))
 

@@ -2,15 +2,12 @@
 
 import json
 import os
-import re
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import filelock
 import safetensors
 import safetensors.torch
 import torch
@@ -20,7 +17,7 @@ from fastnerf import backend
 from fastnerf.cameras import Cameras
 from fastnerf.config import Config
 from fastnerf.errors import UserError
-from fastnerf.files import PARTIAL, atomic
+from fastnerf.files import atomic
 from fastnerf.methods import model_class
 from fastnerf.run import Run
 from fastnerf.scenes import Scene, load_scene
@@ -54,7 +51,7 @@ class Position:
 
 def load(folder: str | os.PathLike, device: str = "auto", precision: str = "auto") -> Run:
     """Open a run for rendering, on any device. It needs nothing outside its folder."""
-    folder = Path(folder)
+    folder = Path(folder).expanduser()
     manifest, chosen = read_manifest(folder), backend.choose(device, precision)
     if not (folder / MODEL).exists():
         raise UserError(
@@ -87,7 +84,10 @@ def open_scene(run: Run, path: Path | None = None) -> Scene:
         raise UserError(f"The scene is not at {path}. Say where it is with --scene.")
     scene = load_scene(path, run.config)
     if "train" in run.cameras and not same_cameras(scene.splits["train"].cameras, run.cameras["train"]):
-        raise UserError(f"{path} is not the scene that this run was trained on: its training cameras differ.")
+        raise UserError(
+            f"{path or 'The built-in scene'} does not have this run's training cameras. "
+            "It is another scene, or the run was composed and has no true images."
+        )
     return scene
 
 
@@ -105,77 +105,6 @@ def check_free(folder: Path) -> None:
         raise UserError(f"{folder} already exists and is not an empty folder. Choose another --out.")
 
 
-def _default_folder(name: str, resume: bool) -> Path:
-    """A newly made folder among runs/NAME, runs/NAME-2 and so on; to resume, the last of them."""
-    pattern = re.compile(re.escape(name) + r"(?:-([1-9]\d*))?")
-    taken = [int(match[1] or 1) for path in Path("runs").glob("*") if (match := pattern.fullmatch(path.name))]
-    number = max(taken, default=0) + (not (resume and taken))
-    while True:
-        folder = Path("runs", name if number == 1 else f"{name}-{number}")
-        try:
-            folder.mkdir(parents=True, exist_ok=resume)
-            return folder
-        except FileExistsError:  # another fit took it just now
-            number += 1
-
-
-@contextmanager
-def claim(scene: Path | None, out: str | os.PathLike | None, resume: bool, overwrite: bool) -> Iterator[Path]:
-    """Hold a folder for training. It must hold nothing of value, or be a run that may be reused."""
-    name = "builtin" if scene is None else scene.stem if scene.is_file() else scene.resolve().name
-    if scene is not None and Path(out or "runs").resolve().is_relative_to(scene.resolve()):
-        raise UserError(f"The run would be written into the scene, {scene}. Give an --out outside it.")
-    folder = _default_folder(name, resume) if out is None else Path(out)
-    if (folder / MANIFEST).exists():
-        if not (resume or overwrite):
-            raise UserError(
-                f"{folder} already holds a run. Add --resume or --overwrite, or choose another --out."
-            )
-        read_manifest(folder)  # some other program's run.json gives no leave to replace its neighbours
-    elif not folder.is_dir() or any(not _is_leftover(path) for path in folder.iterdir()):
-        check_free(folder)
-    made = out is None or not folder.exists()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(
-            folder / LOCK, timeout=0
-        ).acquire()  # the system frees it, even after kill -9
-    except filelock.Timeout as error:
-        raise UserError(f"Another fit is running in {folder}. Stop it, or choose another --out.") from error
-    except OSError as error:
-        raise UserError(f"Cannot write {folder}: {error.strerror}") from error
-    try:
-        with lock:
-            for partial in folder.glob(PARTIAL + "*"):
-                shutil.rmtree(partial)
-            yield folder
-    finally:
-        if all(path.name == LOCK for path in folder.iterdir()):
-            (folder / LOCK).unlink(missing_ok=True)
-            if made:
-                folder.rmdir()
-
-
-def _is_leftover(path: Path) -> bool:
-    """Whether a fit that was killed before its manifest was written left this."""
-    return (
-        path.name == LOCK
-        or path.name.startswith(PARTIAL)
-        or (path.name == POSED and (path.parent / LOCK).exists())
-    )
-
-
-def begin(run: Run, fresh: bool) -> None:
-    """Describe a run that is about to train. A fresh one removes what training wrote before, and no more."""
-    assert run.folder
-    if fresh:
-        for name in (RESUME, MODEL, LOG, PREVIEW):
-            (run.folder / name).unlink(missing_ok=True)
-        for events in run.folder.glob(f"{TENSORBOARD}/events.out.tfevents.*"):
-            events.unlink()
-    write_manifest(run.folder, run)
-
-
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Turn whatever a damaged file raises into one message."""
@@ -184,7 +113,9 @@ def reading(path: Path) -> Iterator[None]:
     except torch.OutOfMemoryError:
         raise
     except (OSError, ValueError, LookupError, TypeError, RuntimeError, safetensors.SafetensorError) as error:
-        raise UserError(f"{path} is damaged or unreadable: {' '.join(str(error).split())[:300]}") from error
+        cause = " ".join(str(error).split())[:300]
+        remedy = " Repeating its fit with --resume writes it again." if path.name == MODEL else ""
+        raise UserError(f"{path} is damaged or unreadable: {cause}.{remedy}") from error
 
 
 def write_manifest(folder: Path, run: Run) -> None:
@@ -233,11 +164,14 @@ def section(tensors: dict[str, Tensor], name: str) -> dict[str, Tensor]:
     }
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor], position: Position | None = None) -> None:
+def serialize(tensors: dict[str, Tensor], position: Position | None = None) -> bytes:
     copies = {name: x.detach().to("cpu", copy=True).contiguous() for name, x in tensors.items()}
-    metadata = position and {"position": json.dumps(asdict(position))}
+    return safetensors.torch.save(copies, {"position": json.dumps(asdict(position))} if position else None)
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor], position: Position | None = None) -> None:
     with atomic(path) as partial:
-        partial.write_bytes(safetensors.torch.save(copies, metadata))  # unlike save_file, honours the umask
+        partial.write_bytes(serialize(tensors, position))
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], Position]:

@@ -4,22 +4,42 @@ from pathlib import Path
 
 from fastnerf import runs
 from fastnerf.errors import UserError
+from fastnerf.files import atomic
 from fastnerf.model import Model
-from fastnerf.runs import MODEL, RESUME, Position
+from fastnerf.run import Run
+from fastnerf.runs import MODEL, PREVIEW, RESUME, Position
 from fastnerf.scenes import Scene
 from fastnerf.train import Trainer
 
 
-def save(folder: Path, trainer: Trainer, finished: bool) -> None:
-    """The resume file holds the model too, so that it is whole whenever the process dies."""
-    model, position = trainer.model, Position(trainer.step, trainer.seconds, finished)
-    if not all(parameter.isfinite().all() for parameter in model.parameters()):
-        raise UserError(
-            f"Training diverged by step {trainer.step}. Earlier saves are kept. Try --precision fp32."
-        )
-    state = {f"model.{name}": tensor for name, tensor in model.state_dict().items()}
-    runs.write_tensors(folder / RESUME, state | trainer.tensors(), position)
-    runs.write_tensors(folder / MODEL, model.export(), position)
+class Saver:
+    def __init__(self, run: Run, trainer: Trainer) -> None:
+        assert run.folder
+        self.run, self.trainer, self.folder = run, trainer, run.folder
+        self.replacing = trainer.step == 0 and any((self.folder / name).exists() for name in (MODEL, RESUME))
+
+    def begin(self) -> None:
+        """Describe the run, unless an earlier one still stands here: that goes only at the first save."""
+        if not self.replacing:
+            runs.write_manifest(self.folder, self.run)
+
+    def save(self, finished: bool) -> None:
+        trainer, model = self.trainer, self.trainer.model
+        if not all(parameter.isfinite().all() for parameter in model.parameters()):
+            raise UserError(
+                f"Training diverged by step {trainer.step}. Earlier saves are kept. Try --precision fp32."
+            )
+        position = Position(trainer.step, trainer.seconds, finished)
+        # The resume file holds the model too, so that it is whole whenever the process dies.
+        state = {f"model.{name}": tensor for name, tensor in model.state_dict().items()} | trainer.tensors()
+        with atomic(self.folder / MODEL) as model_file, atomic(self.folder / RESUME) as resume_file:
+            resume_file.write_bytes(runs.serialize(state, position))
+            model_file.write_bytes(runs.serialize(model.export(), position))
+            if self.replacing:
+                for name in (MODEL, RESUME, PREVIEW):
+                    (self.folder / name).unlink(missing_ok=True)
+                self.replacing = False
+                self.begin()
 
 
 def restore(folder: Path, model: Model, scene: Scene) -> tuple[Trainer, bool]:

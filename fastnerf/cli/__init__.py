@@ -17,8 +17,19 @@ COMMANDS: dict[str, Callable[..., Any]] = (
 )
 
 
+class _Stderr:
+    """Whatever `sys.stderr` is now: a progress bar replaces it, to keep lines above itself."""
+
+    def write(self, text: str) -> None:
+        sys.stderr.write(text)
+
+
 def main(arguments: list[str] | None = None) -> None:
-    handler = logging.StreamHandler()
+    if (sys.argv[1:] if arguments is None else arguments) == ["--version"]:
+        from importlib.metadata import version
+
+        return print("fastnerf", version("fastnerf"))
+    handler = logging.StreamHandler(_Stderr())
     logger = logging.getLogger("fastnerf")
     logger.handlers = [handler]
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)

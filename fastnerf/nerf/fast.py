@@ -19,8 +19,6 @@ from fastnerf_kernels import field_torch, render_torch
 RATE = 6e-3
 STOP = 5e-3  # transmittance at which a ray ends
 DISTORTION, NEARNESS = 3e-3, 3e-3  # weights of the penalties on photographs' geometry
-GROW = 0.35
-FADE = 0.8
 SMOOTH, BIAS, RULE, HOLD, KNEE = True, -1.0, "muon", 0.3, 1000
 
 
@@ -60,9 +58,8 @@ class FastNerf(Model):
             # From the first step, it would pull everything onto the cameras.
             penalty = DISTORTION * self.maturity * distortion(weights, delta)
         if self.space.kind == "unbounded":
-            penalty = penalty + NEARNESS * (1 - FADE * self.maturity) * nearness(
-                weights, t * rays.directions.norm(dim=1, keepdim=True)
-            )
+            first = self.space.span(rays)[0][:, None]
+            penalty = penalty + NEARNESS * (1 - 0.8 * self.maturity) * nearness(weights, t / first)
         return Prediction([Pixels(*pixels)], penalty)
 
     def density(self, points: Tensor) -> Tensor:
@@ -95,7 +92,7 @@ class FastNerf(Model):
         if step % 8 == 0:
             # More rays are worth more than finer steps at first, and less as the picture sharpens.
             rays = step * (self.config.batch_rays or 0)
-            self.occupancy.adapt(budget=min(8 * max(rays / 500_000, 1) ** GROW, 64))
+            self.occupancy.adapt(budget=min(8 * max(rays / 2_000_000, 1) ** 0.4, 64))
             if progress < 0.5:
                 self.occupancy.forget()
 
@@ -121,6 +118,6 @@ def distortion(weights: Tensor, delta: Tensor) -> Tensor:  # [R, S] each
     return (2 * before * (before[:, -1:] - before) * delta).sum() / len(weights)
 
 
-def nearness(weights: Tensor, distance: Tensor) -> Tensor:  # [R, S] each
-    """Mean inverse square distance at which rays stop. Without it, what few cameras see settles on their lenses."""
+def nearness(weights: Tensor, distance: Tensor) -> Tensor:  # [R, S] each; distance over the nearest allowed
+    """Mean inverse square distance at which rays stop. Keeps what few cameras see off their lenses."""
     return (weights / distance.nan_to_num(1).clamp(min=1).square()).sum() / len(weights)

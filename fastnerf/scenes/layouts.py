@@ -29,6 +29,10 @@ def read_capture(path: Path) -> Capture:
             f"{path} {found} and no camera poses, such as {MARKERS}. "
             f"To estimate them, run: fastnerf poses {path} --out SCENE"
         )
+    if (path / "run.json").exists():
+        raise UserError(
+            f"{path} is a run, not a scene. To train it further: fastnerf fit --out {path} --resume"
+        )
     if not path.exists():
         published = any(path.name in collection.scenes for collection in COLLECTIONS)
         hint = f"To fetch it, run: fastnerf download {path.name}" if published else "Give a scene's folder."
@@ -51,7 +55,7 @@ def needs_poses(path: Path | str | None) -> bool:
     path = Path(path).expanduser()
     if path.is_file():
         return path.suffix.lower() in video.SUFFIXES
-    return _reader(path) is None and bool(plain_photos(path))
+    return _reader(path) is None and not (path / "run.json").exists() and bool(plain_photos(path))
 
 
 def plain_photos(folder: Path) -> list[Path]:
@@ -78,7 +82,7 @@ def _reader(path: Path) -> Callable[[Path], Capture] | None:
 
 def _read_llff_or_colmap(folder: Path) -> Capture:
     """Forward-facing scenes are scored with LLFF's file; for the rest, COLMAP's model knows more."""
-    if not (colmap.find_models(folder) and colmap.has_pycolmap()):
+    if not colmap.find_models(folder):
         return llff.read_llff(folder)
     try:
         capture = llff.read_llff(folder)

@@ -196,7 +196,8 @@ def test_without_pycolmap(tmp_path, monkeypatch):
     Shoot().colmap(tmp_path)
     monkeypatch.setitem(sys.modules, "pycolmap", None)
     assert_refused(tmp_path, "pycolmap", "[colmap]")
-    assert load_scene(Shoot().llff(tmp_path)).layout == "llff"
+    assert_refused(Shoot(ring()).llff(tmp_path), "[colmap]")  # what is installed never changes a scene
+    assert load_scene(Shoot(wall()).llff(tmp_path)).layout == "llff"
 
 
 def test_a_json_file_is_a_scene_too(tmp_path):

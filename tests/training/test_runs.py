@@ -1,12 +1,12 @@
 """A run is safe: it resumes exactly, survives moves and kills, and is never lost or replaced unasked."""
 
 import json
-import os
 import shutil
 import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import imageio.v3 as iio
@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import fastnerf
-from fastnerf import UserError, fitting, runs
+from fastnerf import UserError, fitting, poses, runs
 from fastnerf.backend import Backend
 from fastnerf.cli import main
 from fastnerf.nerf import FastNerf
@@ -36,11 +36,14 @@ def assert_same_state(a, b):
 
 
 @pytest.fixture
-def interrupt(monkeypatch):
+def interrupt(monkeypatch, request):
     """Raise a real signal during a chosen step."""
 
     def arm(step, number=signal.SIGINT):
         advance = Trainer._advance
+        request.addfinalizer(
+            partial(signal.signal, number, signal.signal(number, signal.SIG_DFL))
+        )  # not ignored
 
         def signalling(self):
             if self.step == step - 1:
@@ -66,6 +69,7 @@ def run(trained, tmp_path):
     ("settings", "steps", "stop", "number", "raised"),
     [
         (PAPER, 20, 10, signal.SIGTERM, SystemExit),
+        (FAST, 3, 1, getattr(signal, "SIGHUP", signal.SIGTERM), SystemExit),
         (FAST | {"space": "unbounded"}, 50, 35, signal.SIGINT, KeyboardInterrupt),  # a refresh on each side
     ],
 )
@@ -94,7 +98,7 @@ def test_resuming_after_kill_9(scene, tmp_path):
             process.kill()
     step = fastnerf.load(out).step
     with (out / runs.LOG).open("a") as log:
-        log.write('{"step": 5000}\n{"step": 50')
+        log.write('{"step": 5000, "seconds": 1}\n\0\0\n{"step": 50')
     main([*arguments, "--steps", str(step + 3)])
     steps = [json.loads(line)["step"] for line in (out / runs.LOG).read_text().splitlines()]
     assert steps == sorted(set(steps)) and steps[-1] == step + 3
@@ -112,7 +116,7 @@ def test_resume_starts_afresh_if_nothing_was_saved(scene, run, trained):
 
 def test_resuming_with_other_settings_names_them(scene, run):
     before = contents(run)
-    with pytest.raises(UserError, match=r"--seed is 3 but was 0; --pos-freqs is 4 but was 10"):
+    with pytest.raises(UserError, match=r"--seed is 3 here but was 0; --pos-freqs is 4 here but was 10"):
         fastnerf.fit(scene, run, resume=True, pos_freqs=4, seed=3, **FAST)
     assert contents(run) == before
 
@@ -172,15 +176,17 @@ def test_a_newer_format_is_refused(run):
         fastnerf.load(run)
 
 
-def test_a_full_disk_keeps_the_last_save(scene, run, monkeypatch):
-    def full(descriptor):
-        if os.fstat(descriptor).st_size > 1_000_000:
-            raise OSError(28, "No space left on device")
+@pytest.mark.parametrize("how", [{"resume": True}, {"overwrite": True, "pos_freqs": 2}])
+def test_a_full_disk_keeps_the_last_save(scene, run, monkeypatch, how):
+    def full(path, content):
+        raise OSError(28, "No space left on device")
 
     before = contents(run)
-    monkeypatch.setattr(os, "fsync", full)
+    write = Path.write_bytes
+    monkeypatch.setattr(Path, "write_bytes", lambda *a: (full if a[0].name == runs.MODEL else write)(*a))
     with pytest.raises(UserError, match="No space left"):
-        fastnerf.fit(scene, run, steps=5, resume=True, **FAST)
+        fastnerf.fit(scene, run, steps=5, **how, **FAST)
+    assert fastnerf.load(run).step == 3
     after = contents(run)
     assert after.keys() == before.keys() and all(
         after[name] == before[name] for name in (runs.MODEL, runs.RESUME)
@@ -224,3 +230,33 @@ def test_saves_follow_the_clock_and_tensorboard_gets_curves_and_previews(scene, 
     board = events.EventAccumulator(str(run.folder / runs.TENSORBOARD)).Reload()
     assert [event.step for event in board.Scalars("train/psnr")] == [1, 2, 3]
     assert {event.step for event in board.Images("preview")} == {1, 2, 3}
+
+
+def test_photos_are_posed_once_and_only_those_photos_resume(scene, tmp_path, monkeypatch):
+    posed, photos = [], shutil.copytree(scene / "train", tmp_path / "photos")
+    monkeypatch.setattr(
+        poses, "estimate_poses", lambda source, out: posed.append(shutil.copytree(scene, out))
+    )
+    fastnerf.fit(photos, tmp_path / "run", steps=1, **FAST)
+    fastnerf.fit(photos, tmp_path / "run", steps=1, overwrite=True, **FAST)
+    moved = shutil.move(tmp_path / "run", tmp_path / "moved")
+    assert fastnerf.evaluate(fastnerf.fit(photos, moved, steps=2, resume=True, **FAST)).views == 1
+    assert len(posed) == 1
+    (photos / "r_0.png").unlink()
+    with pytest.raises(UserError, match="other images"):
+        fastnerf.fit(photos, moved, steps=3, resume=True, **FAST)
+
+
+def test_a_tilde_means_the_home_folder(scene, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    fastnerf.fit(scene, "~/run", steps=1, **FAST)
+    fastnerf.render(fastnerf.load("~/run"), "~/a.png")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.png", "run"]
+
+
+def test_ablation_rows_share_one_budget(scene, tmp_path):
+    fastnerf.ablate(scene, tmp_path, {"seed": [0]}, steps=2, **FAST)
+    with pytest.raises(UserError, match="another budget"):
+        fastnerf.ablate(scene, tmp_path, {"seed": [1, 0]}, steps=1, **FAST)
+    assert not (tmp_path / "seed-1").exists()
