@@ -1,4 +1,4 @@
-"""nerfacc's settings on our PyTorch path in mixed precision. It is not nerfacc's code, and has none of its kernels."""
+"""nerfacc's settings on our PyTorch path in mixed precision. It has none of nerfacc's code or kernels."""
 
 import torch
 

@@ -29,7 +29,7 @@ def rays(backend, tiny):
 
 
 def paper_model(case, scene, data, backend, rays):
-    """`live`: a thin fog. `trained`: the authors' Lego. `sparse` stands in for it: one sample in six is dense."""
+    """`live`: a thin fog. `trained`: the authors' Lego. `sparse`: a stand-in, dense in a sixth of space."""
     torch.manual_seed(0)
     model = PaperNerf(Config(recipe="paper", steps=10**9, batch_rays=rays), scene.space, backend)
     model.rate = lambda step, progress: 0.0
@@ -116,7 +116,7 @@ def test_forward(measure, benchmark, backend, rays):
 
     if seconds := measure(Graphed(forward) if backend.fused else forward, "operations"):
         products = sum(weight.numel() for weight in field.weights)
-        benchmark.extra_info["tflops"] = 2 * products * int(samples.count.sum()) / seconds / 1e12
+        benchmark.extra_info["tflops"] = 2 * products * int(samples.counts.sum()) / seconds / 1e12
 
 
 def test_backward(measure, backend, rays):

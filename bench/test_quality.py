@@ -1,4 +1,4 @@
-"""Time to quality: `pytest bench -m quality [--seconds N]`. Lego under FASTNERF_DATA, else the built-in scene."""
+"""Time to quality: `pytest bench -m quality [--seconds N]`, on Lego or else the built-in scene."""
 
 import time
 from dataclasses import replace

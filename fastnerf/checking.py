@@ -47,7 +47,7 @@ def _outputs(model: Model, backend: Backend, rays: Rays) -> tuple[Tensor, Tensor
     model.backend = backend
     model.eval()  # no density noise, whose shape differs between the backends
     torch.manual_seed(0)
-    passes = model.predict(rays, torch.full_like(rays.origins[:, 0], 0.5)).passes
+    passes = [model.render(rays), *model.predict(rays, torch.full_like(rays.origins[:, 0], 0.5)).passes]
     pixels = torch.cat([torch.cat([x.rgb, x.opacity[:, None]], dim=1) for x in passes])
     parameters = [parameter for group in model.groups() for parameter in group.parameters]
     loss = (pixels + 1).square().mean() * (FP16_SCALE / 16)

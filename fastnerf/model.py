@@ -32,7 +32,6 @@ class Group:
     rule: Literal["adam", "muon"] = "adam"  # Muon takes matrices [..., in, out]
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
-    decay: float = 0.0  # decoupled weight decay
 
 
 class Model(nn.Module, ABC):

@@ -74,14 +74,13 @@ class Optimizer:
             beta1=group.betas[0],
             beta2=group.betas[1],
             lr=self.rates[index],
-            weight_decay=group.decay,
-            decoupled_weight_decay=True,
+            weight_decay=0,
             eps=group.eps,
             maximize=False,
         )
 
     def _muon(self, index: int, gradients: list[Tensor], failed: Tensor) -> None:
-        """`torch.optim.Muon`'s rule, but batched over matrices of one shape and able to skip on the device."""
+        """`torch.optim.Muon`'s rule, batched over matrices of one shape, and able to skip on the device."""
         group, shapes = self.groups[index], defaultdict(list)
         for entry in zip(group.parameters, gradients, self.means[index]):
             shapes[entry[0].shape].append(entry)
@@ -94,7 +93,6 @@ class Optimizer:
             update = orthogonalise(gradient.lerp_(mean, group.betas[0]), self.dtype)
             update = update * (rate * (0.2 * math.sqrt(max(shape[-2:]))))  # the RMS of an Adam update
             torch._foreach_copy_(means, list(mean))
-            torch._foreach_mul_(parameters, 1 - rate * group.decay)
             torch._foreach_sub_(parameters, list(update.contiguous()))
 
 

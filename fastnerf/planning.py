@@ -1,4 +1,4 @@
-"""From what the user asked for to the settings of a run: defaults that suit the device, and early refusals."""
+"""From the user's flags to a run's settings: defaults that suit the device, and early refusals."""
 
 import logging
 from dataclasses import asdict, replace

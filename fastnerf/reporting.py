@@ -43,7 +43,7 @@ class Reporter(ExitStack):
         console = Console(stderr=True)
         columns = BarColumn(bar_width=20), TextColumn("{task.description}", markup=False)
         self.bar = Progress(*columns, console=console, auto_refresh=False, disable=not console.is_terminal)
-        self.task = self.bar.add_task("starting", total=1, completed=trainer.progress)
+        self.task = self.bar.add_task("starting", total=1)
         if console.is_terminal:
             self.enter_context(self.bar)
 

@@ -19,7 +19,6 @@ from fastnerf_kernels import field_torch, render_torch
 RATE = 6e-3
 STOP = 5e-3  # transmittance at which a ray ends
 DISTORTION, NEARNESS = 3e-3, 3e-3  # weights of the penalties on photographs' geometry
-SMOOTH, BIAS, RULE, HOLD, KNEE = True, -1.0, "muon", 0.3, 1000
 
 
 class FastNerf(Model):
@@ -27,7 +26,7 @@ class FastNerf(Model):
 
     def __init__(self, config: Config, space: Space, backend: Backend) -> None:
         super().__init__(config, space, backend)
-        self.network = Network(config, space, smooth=SMOOTH, density_bias=BIAS)
+        self.network = Network(config, space, smooth=True, density_bias=-1.0)
         self.occupancy = Occupancy(space, self.network.radius, size=128 if backend.gpu else 64)
         self.register_buffer("maturity", torch.zeros(()), persistent=False)
         self.chunk_rays = 65536 if backend.gpu else 4096
@@ -73,13 +72,13 @@ class FastNerf(Model):
         matrices = [weight for weight in self.network.weights.values() if weight.shape[1] > 4]
         heads = [weight for weight in self.network.weights.values() if weight.shape[1] <= 4]
         return [
-            Group(matrices, RATE, RULE, betas=(0.9, 0.99), eps=1e-15),
+            Group(matrices, RATE, "muon", betas=(0.9, 0.99), eps=1e-15),
             Group([*heads, *self.network.biases.values()], RATE, betas=(0.9, 0.99), eps=1e-15),
         ]
 
     def rate(self, step: int, progress: float) -> float:
         # Falling as 1 / √step keeps the weights of a long run from wandering out of fp16's range.
-        return min((step + 1) / 20, 1, (KNEE / (step + 1)) ** 0.5) * min(1, (1 - progress) / (1 - HOLD))
+        return min((step + 1) / 20, 1, (1000 / (step + 1)) ** 0.5) * min(1, (1 - progress) / 0.7)
 
     @torch.no_grad()
     def maintain(self, step: int, progress: float) -> None:

@@ -15,7 +15,7 @@ from fastnerf.space import INNER, Rays, Space
 from fastnerf_kernels import field_torch, render_torch
 from fastnerf_kernels.occupancy_torch import distance
 
-# Both drop only what fp32 sums would mostly round away: on trained Lego the gradient moves by under 1e-5.
+# Both drop only what fp32 sums would mostly round away: trained Lego's gradients still match nerf-pytorch's.
 STOP, CUTOFF = 1e-7, 1e-7
 DENSITY_BIAS = 0.5
 

@@ -1,6 +1,6 @@
 """From the raw outputs' gradients to the weights', over live samples only.
 
-The list's length stays on the device. Launches cover every possible chunk and leave at once when past its end,
+The list's length stays on the device. Launches cover every possible chunk and leave at once past its end,
 so shapes are fixed and memory is bounded. No two programs add to one address, so results are repeatable.
 """
 
@@ -172,7 +172,7 @@ def weight_gradient_kernel(
 
 @cache
 def _pieces(positions: int, directions: int, row: int, device: torch.device) -> Tensor:
-    """For each piece: its first activation and gradient, its inputs and outputs, its offset and row stride."""
+    """For each piece: its first activation and gradient, inputs and outputs, offset and row stride."""
     h, position, block = row - 2048, POSITION.value, BLOCK.value
     products = [(h + 256 * layer, 256 * (layer + 1), 256, 256) for layer in range(7)]
     products += [(position, 0, positions, 256), (position, 256 * SKIP, positions, 256)]

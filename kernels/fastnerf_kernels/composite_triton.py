@@ -30,6 +30,6 @@ def blend_backward(
     """The gradient of `tau`, and `later` for the tile in front. Tiles go back to front."""
     own = weight * d_weight
     hidden = (tl.cumsum(own, axis=1, reverse=True) - own) + later[:, None]
-    # An opaque sample's gradient must be exactly zero. Its interval may be 1e10 long, and a fused multiply-add
-    # leaves the rounding error of `own` in `hidden`.
+    # An opaque sample's gradient must be exactly zero. Its interval may be 1e10 long, and a fused
+    # multiply-add leaves the rounding error of `own` in `hidden`.
     return tl.where(behind == 0, 0.0, behind * d_weight - hidden), later + tl.sum(own, axis=1)

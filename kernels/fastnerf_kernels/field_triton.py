@@ -214,7 +214,7 @@ def layout(field: Field, slots: int) -> dict[str, int]:
     """The launch arguments of a kernel that runs `trunk`."""
     positions, directions = (-(-size // 32) * 32 for size in (field.position_inputs, field.direction_inputs))
     row = -(-(POSITION.value + positions + directions) // 64) * 64 + 256 * slots
-    # Three slabs 64 deep take 144 KB, which only Hopper spares. Chosen from the compiler's reports, not timed.
+    # Three slabs 64 deep take 144 KB, which only Hopper spares. From the compiler's reports, not timed.
     slab = 64 if hardware.properties(field.weights[0].device)[0] == 90 else 32
     return {"P": positions, "D": directions, "ROW": row, "SLAB": slab, "num_warps": 8}
 

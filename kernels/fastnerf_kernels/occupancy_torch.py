@@ -9,7 +9,7 @@ HORIZON = 0.998  # share of the tail that is sampled; its end is infinitely far
 
 
 def distance(s: Tensor, last: Tensor, tail: Tensor) -> Tensor:
-    """`t` for a position `s` along a ray: `s` itself up to `last`, then even in disparity over `tail` more."""
+    """`t` for a position `s` along a ray: `s` up to `last`, then even in disparity over `tail` more."""
     beyond = (s - last).clamp(min=0)
     return s - beyond + beyond / (1 - (beyond / tail.clamp(min=1e-20)).clamp(max=HORIZON))
 

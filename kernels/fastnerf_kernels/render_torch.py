@@ -20,7 +20,7 @@ class Samples(NamedTuple):
     views: Tensor  # [R, 3] unit direction that colour depends on
     t: Tensor  # [R, S] finite up to a ray's count; the rest is ignored
     delta: Tensor  # [R, S] interval lengths; may be an expanded view
-    count: Tensor  # [R] int32, samples in use
+    counts: Tensor  # [R] int32, samples in use
     noise: Tensor | None = None  # [R, S] added to raw_sigma
 
     def check(self) -> None:
@@ -68,7 +68,7 @@ def live_samples(size: Tensor, cutoff: float) -> Tensor:  # [R, S] the 1-norm of
 
 def _used(samples: Samples, values: Tensor) -> Tensor:
     index = torch.arange(values.shape[1], device=values.device)
-    return torch.where(index < samples.count[:, None], values, 0)
+    return torch.where(index < samples.counts[:, None], values, 0)
 
 
 def _composite(field: Field, samples: Samples, raw: Tensor, stop: float) -> Rendered:
@@ -90,10 +90,10 @@ def _march(field: Field, samples: Samples, stop: float) -> Tensor:  # [R, S, 4]
     tau = torch.zeros_like(samples.origins[:, 0])
     opaque = -math.log(stop) + 1e-3 if stop else math.inf  # the margin covers another order of summation
     chunk, done = chunk_samples(raw.device), 0
-    while len(active := ((samples.count > done) & ~(tau > opaque)).nonzero()[:, 0]):
+    while len(active := ((samples.counts > done) & ~(tau > opaque)).nonzero()[:, 0]):
         stride = max(4, chunk // (2 * len(active)))
         row, column = (
-            (torch.arange(done, done + stride, device=raw.device) < samples.count[active, None]).nonzero().T
+            (torch.arange(done, done + stride, device=raw.device) < samples.counts[active, None]).nonzero().T
         )
         for ray, index in zip(active[row].split(chunk), (done + column).split(chunk)):
             raw[ray, index] = found = _raw_at(field, samples, ray, index)

@@ -181,7 +181,7 @@ class _Render(torch.autograd.Function):
         rays, length = t.shape
         grid, arguments = programs(triton.cdiv(rays, RAYS.value), t.device), layout(field, slots=2)
         matrices = matrices.half()
-        pixels, weights, reached = t.new_empty(rays, 5), torch.zeros_like(t), torch.empty_like(samples.count)
+        pixels, weights, reached = t.new_empty(rays, 5), torch.zeros_like(t), torch.empty_like(samples.counts)
         saved = t.new_empty(SAVED.value, rays, length) if any(ctx.needs_input_grad) else None
         render_kernel[(grid,)](
             matrices_ptr=matrices,
@@ -191,9 +191,9 @@ class _Render(torch.autograd.Function):
             views_ptr=samples.views,
             t_ptr=t,
             delta_ptr=samples.delta,
-            count_ptr=samples.count,
+            count_ptr=samples.counts,
             noise_ptr=samples.noise,
-            order_ptr=samples.count.argsort(descending=True, stable=True),
+            order_ptr=samples.counts.argsort(descending=True, stable=True),
             scratch_ptr=matrices.new_empty(grid * TILE.value, arguments["ROW"]),
             pixels_ptr=pixels,
             weights_ptr=weights,
@@ -238,9 +238,9 @@ class _Render(torch.autograd.Function):
 def render(field: Field, samples: Samples, stop: float, cutoff: float, dtype: torch.dtype) -> Rendered:
     """Scale the loss: raw gradients are rounded to fp16."""
     samples.check()
-    if (dtype, samples.t.dtype, samples.count.dtype) != (torch.float16, torch.float32, torch.int32):
+    if (dtype, samples.t.dtype, samples.counts.dtype) != (torch.float16, torch.float32, torch.int32):
         raise ValueError(
-            f"need fp16 operands, fp32 t and int32 counts: {dtype, samples.t.dtype, samples.count.dtype}"
+            f"need fp16 operands, fp32 t and int32 counts: {dtype, samples.t.dtype, samples.counts.dtype}"
         )
     if samples.t.numel() * SAVED.value >= 2**31:
         raise ValueError(f"{tuple(samples.t.shape)} samples would overflow 32-bit offsets; split the rays")

@@ -1,4 +1,4 @@
-"""The fused kernels and the sparse PyTorch path against the float64 definition, and that against closed forms."""
+"""The kernels and the sparse PyTorch path against their definition, and that against closed forms."""
 
 import math
 
@@ -102,7 +102,7 @@ def render(request, device):
 def test_an_empty_batch_gives_zeros(device, render, why):
     net = inputs.network(device, density_bias=1.0 if why == "no samples" else -100.0)
     batch = inputs.samples(device, 5, 6)
-    batch = batch._replace(count=batch.count * (why != "no samples"))
+    batch = batch._replace(counts=batch.counts * (why != "no samples"))
     assert all((x == 0).all() for x in outputs(render, net, batch).values())
 
 

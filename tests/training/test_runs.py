@@ -85,7 +85,7 @@ def test_resuming_gives_the_same_model(scene, tmp_path, interrupt, settings, ste
 
 def test_resuming_after_kill_9(scene, tmp_path):
     out = tmp_path / "run"
-    code = "import sys, fastnerf.fitting as f; f.SAVE_SECONDS = 0; from fastnerf.cli import main; main(sys.argv[1:])"
+    code = "from fastnerf import cli, fitting; fitting.SAVE_SECONDS = 0; cli.main()"
     arguments = ["fit", str(scene), "--out", str(out), "--batch-rays", "32", "--device", "cpu", "--resume"]
     with subprocess.Popen([sys.executable, "-c", code, *arguments, "--steps", "9999"]) as process:
         try:
