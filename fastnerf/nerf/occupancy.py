@@ -37,7 +37,7 @@ class Occupancy(nn.Module):
     def __init__(self, space: Space, radius: float, size: int) -> None:
         super().__init__()
         self.space, self.radius, self.diagonal = space, radius, math.dist(space.lower, space.upper)
-        self.register_buffer("box", torch.tensor([space.lower, space.upper]), persistent=False)
+        self.register_buffer("box", torch.tensor([space.lower, space.upper]).float(), persistent=False)
         self.register_buffer("step", torch.tensor(self.diagonal / FIRST_LENGTH))
         self.register_buffer("spent", torch.tensor(FIRST_LENGTH / 2))
         self.register_buffer("witnesses", torch.tensor(0))

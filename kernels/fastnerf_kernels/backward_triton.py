@@ -116,7 +116,7 @@ def chain_kernel(
         d_last = tl.zeros((TILE, 256), tl.float32)
         if D > 0:
             d_last = product(d_last, d_ptr + VIEW_BIAS, view_ptr, 128, SLAB, True)
-        # Last, because ptxas serialises all of a kernel's products if a loop follows this single one.
+        # In the other order, ptxas serialises all of this kernel's products on Hopper.
         d_last = product(d_last, d_ptr + RAW_BIAS, head_ptr, 16, 16, True)
         store_gradient(d_ptr + 7 * 256, through_relu(d_last, h_ptr + 7 * 256), d_bias_ptr + 7 * 256)
         for back in range(7):

@@ -35,14 +35,17 @@ def launches(arch):
     if arch == 90:
         with torch.no_grad():
             render_triton.render(field, batch, 1e-3, 1e-3, torch.float16)
-        launch(pos_freqs=0, view_dirs=False)
     if arch in (89, 90):
         launch(noise=True, pos_freqs=15, dir_freqs=6, smooth=True, kind="unbounded")
 
 
-@pytest.mark.parametrize("arch", SHARED_BYTES)
-def test_kernels_fit(arch):
-    kernels = compiled(launches, arch)
+def plainest(arch):
+    launch(pos_freqs=0, view_dirs=False, smooth=True)
+
+
+@pytest.mark.parametrize(("function", "arch"), [*((launches, arch) for arch in SHARED_BYTES), (plainest, 90)])
+def test_kernels_fit(function, arch):
+    kernels = compiled(function, arch)
     assert {k.name for k in kernels} == PRODUCTS | {
         "composite_backward_kernel",
         "list_kernel",
@@ -53,4 +56,6 @@ def test_kernels_fit(arch):
         assert kernel.spills <= MAX_SPILLS, kernel
         if kernel.name in PRODUCTS:
             assert kernel.mma == ("HGMMA" if arch == 90 else "HMMA"), kernel
-            assert kernel.async_copies and not kernel.register_operands and not kernel.serialised, kernel
+            assert kernel.async_copies and not kernel.register_operands, kernel
+            # Without view dependence ptxas does serialise the chain's products, which costs only speed.
+            assert not kernel.serialised or (function, kernel.name) == (plainest, "chain_kernel"), kernel

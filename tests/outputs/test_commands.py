@@ -47,12 +47,13 @@ def test_a_moved_run_needs_no_scene(settings, scene, tmp_path, capsys):
 
 
 def test_two_processes_give_what_one_gives(scene, tmp_path, capsys):
-    run = str(tmp_path / "sweep/seed-1")
+    run = str(tmp_path / "run")
+    main(["fit", str(scene), "--out", run, "--steps", "2", "--batch-rays", "8", "--device", "cpu"])
     flags = "--seed 0 1 --coarse-samples 4 --fine-samples 4 --steps 2 --batch-rays 8 --device cpu"
     evaluating = ["eval", run, "--json", "--device", "cpu"]
     rendering = ["render", run, "--frames", "3", "--depth", "--device", "cpu", "--out"]
     commands = [
-        [*rendering, str(tmp_path / "two")],
+        [*rendering, str(tmp_path / "two")],  # first, so that it must join the group by itself
         ["ablate", str(scene), "--out", str(tmp_path / "sweep"), *flags.split()],
         evaluating,
     ]
