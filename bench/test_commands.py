@@ -15,7 +15,7 @@ from fastnerf.scenes.builtin import write_blender
 
 pytestmark = pytest.mark.commands
 SCENES = {"small": (50, 16), "large": (100, 40)}  # image size and training views
-STEPS = 300
+STEPS = 500
 MEASURED = """
 import atexit, fastnerf.cli
 atexit.register(lambda: print(open("/proc/self/status").read()))

@@ -83,7 +83,7 @@ class FastNerf(Model):
     @torch.no_grad()
     def maintain(self, step: int, progress: float) -> None:
         if progress >= 1:
-            return self.occupancy.cull()
+            return self.occupancy.finish(self.network.field(), self.backend)
         self.maturity.fill_(min(max(2 * (progress - 0.1), 0), 1))
         period, sweep = (8, 5) if step < 200 else (16, 11)  # sweeps share no factor with the grid's side
         if step % period == 0 and step >= 32:
@@ -100,9 +100,9 @@ class FastNerf(Model):
         return {name: tensor for name, tensor in self.state_dict().items() if name.startswith(kept)}
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
-        self.occupancy.reset(
-            len(tensors["occupancy.occupied"])
-        )  # its size follows the device that trained it
+        occupied = tensors["occupancy.occupied"]
+        self.occupancy.reset(len(tensors.get("occupancy.grid", occupied)))  # as on the device that trained it
+        self.occupancy.occupied = self.occupancy.occupied.new_empty(occupied.shape)
         training = {name: x for name, x in self.state_dict().items() if name not in self.export()}
         self.load_state_dict(training | tensors)
 

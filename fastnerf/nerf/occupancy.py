@@ -27,7 +27,7 @@ class Occupancy(nn.Module):
     """
 
     grid: Tensor  # [G, G, G]
-    occupied: Tensor  # [G, G, G] bool
+    occupied: Tensor  # [G, G, G] bool; twice as fine after `tighten`
     stopped: Tensor  # [G, G, G] the largest weight at which a training ray has stopped in each cell
     witnesses: Tensor  # the rays behind `stopped`
     box: Tensor
@@ -75,7 +75,9 @@ class Occupancy(nn.Module):
 
     def contains(self, points: Tensor) -> Tensor:  # [N, 3] contracted -> [N] bool
         inside = ((points >= self.box[0]) & (points <= self.box[1])).all(dim=1)
-        return inside & self.occupied.flatten()[occupancy_torch.cells_of(points, self.box, len(self.grid))]
+        return (
+            inside & self.occupied.flatten()[occupancy_torch.cells_of(points, self.box, len(self.occupied))]
+        )
 
     @torch.no_grad()
     def observe(self, rays: Rays, t: Tensor, weights: Tensor, u: Tensor) -> None:  # u: [R] uniform in [0, 1)
@@ -98,7 +100,7 @@ class Occupancy(nn.Module):
         refresh_(self.grid, cells, jitter, field, self.box, self.width, DECAY, backend.dtype)
         distributed.maximum_(self.grid)
         # Half the mean is below some cell, so the grid never empties.
-        torch.ge(self.grid, (self.grid.mean() / 2).clamp(max=THRESHOLD), out=self.occupied)
+        self._occupy(self.grid >= (self.grid.mean() / 2).clamp(max=THRESHOLD))
 
     def adapt(self, budget: float) -> None:
         """Move the step toward the one that spends `budget` samples a ray."""
@@ -110,7 +112,7 @@ class Occupancy(nn.Module):
         self.stopped.zero_()
         self.witnesses.zero_()
 
-    def cull(self) -> None:
+    def finish(self, field: Field, backend: Backend) -> None:
         """Drop cells that no ray has stopped in or beside since `forget`.
 
         Training never constrained the field there, and new views would see it as floaters. The distance
@@ -118,6 +120,26 @@ class Occupancy(nn.Module):
         """
         size = len(self.grid)
         near = F.max_pool3d(distributed.maximum_(self.stopped)[None], 3, stride=1, padding=1)[0] > 0
-        if self.witnesses >= WITNESSES * size**2 and near.any() and self.space.kind != "forward":
+        enough = self.witnesses >= WITNESSES * size**2 and near.any()
+        if enough and self.space.kind != "forward" and self.occupied.shape == near.shape:
             inner = (slice(size // 8, size - size // 8) if self.radius else slice(None),) * 3
             self.occupied[inner] &= near[inner]
+            # After training on a shorter step, parts may be thinner than the probes are apart.
+            if self.space.kind == "bounded" and not backend.gpu and self.step > self.width / 6:
+                self.tighten(field, backend)
+
+    def tighten(self, field: Field, backend: Backend) -> None:
+        """Halve the cells and drop the empty halves. A CPU's coarse grid then renders 1.5 times as fast."""
+        grid = F.interpolate(self.occupied[None, None].float(), scale_factor=2)[0, 0]
+        cells, refresh_ = grid.flatten().nonzero()[:, 0].int(), backend.op(occupancy_torch.refresh_)
+        grid.zero_()
+        for probe in grid.new_tensor([[1, 1, 1], [3, 3, 1], [3, 1, 3], [1, 3, 3]]) / 4:
+            refresh_(
+                grid, cells, probe.expand(len(cells), 3), field, self.box, self.width, 1.0, backend.dtype
+            )
+        if (grid > THRESHOLD).any():
+            self._occupy(grid > THRESHOLD)
+
+    def _occupy(self, occupied: Tensor) -> None:
+        """In place where it can be, since a CUDA graph reads the tensor."""
+        self.occupied = self.occupied.copy_(occupied) if occupied.shape == self.occupied.shape else occupied

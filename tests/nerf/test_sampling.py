@@ -115,7 +115,11 @@ def test_the_last_cull_drops_what_no_ray_stopped_near_given_enough_rays():
     rays = Space().rays(
         torch.tensor([[-4.0, 0.1, 0.1]]).expand(500, 3), torch.tensor([[1.0, 0, 0]]).expand(500, 3)
     )
-    for kept in (216, 27):
+    fog = inputs.network("cpu", smooth=True, density_bias=5.0).field()
+    for kept in (216, 27 * 8):  # the second time, tightened too
         occupancy.observe(rays, torch.full((500, 1), 4.1), torch.ones(500, 1), torch.rand(500))
-        occupancy.cull()
-        assert occupancy.occupied.sum() == kept and occupancy.occupied[3, 3, 3]
+        occupancy.finish(fog, CPU)
+        assert occupancy.occupied.sum() == kept and occupancy.contains(torch.full((1, 3), 0.1))
+    assert occupancy.occupied.shape == (12, 12, 12) and not occupancy.contains(torch.full((1, 3), -1.0))
+    occupancy.refresh(0, 1, fog, CPU)  # training carries on
+    assert occupancy.occupied.shape == (6, 6, 6) and occupancy.occupied.all()
