@@ -37,7 +37,7 @@ def parts(tiny):
         "nerf_30s": (95, quality("nerf", 30)),
         "kernels": (80, ["bench/test_nerf.py", "-k", "not best_pytorch and not fp32"]),
         "diver64_30s": (75, quality("diver64", 30)),
-        "diver_kernels": (70, ["bench/test_diver.py"]),
+        "diver_kernels": (70, ["bench/test_diver.py", "-k", "not best_pytorch"]),
         "tests": (130, ["tests/nerf/test_sampling.py"] if tiny else KERNEL_TESTS),
         "rivals": (85, ["bench/test_nerf.py", "-k", "best_pytorch or fp32"]),
         "nerfacc_recipe_30s": (55, quality("nerfacc_recipe", 30)),

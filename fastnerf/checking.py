@@ -45,7 +45,7 @@ def _outputs(model: Model, backend: Backend, rays: Rays) -> tuple[Tensor, Tensor
     """Pixels, and the gradient of a loss on them, from a copy: a training pass may update statistics."""
     model = copy.deepcopy(model, memo={id(model.training_rays): model.training_rays})
     model.backend = backend
-    model.eval()  # no density noise, whose shape differs between the backends
+    model.eval()  # no noise, whose shape may differ between the backends
     torch.manual_seed(0)
     passes = [model.render(rays), *model.predict(rays, torch.full_like(rays.origins[:, 0], 0.5)).passes]
     pixels = torch.cat([torch.cat([x.rgb, x.opacity[:, None]], dim=1) for x in passes])

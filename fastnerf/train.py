@@ -15,7 +15,7 @@ from fastnerf.model import Group, Model
 from fastnerf.optim import Optimizer
 from fastnerf.scenes import Scene
 
-EXPOSURE_RATE = 1e-3
+EXPOSURE_RATE = 1e-2  # at a tenth of this, view dependence takes up the drift first
 
 
 class Trainer:
@@ -90,5 +90,5 @@ class Trainer:
 
     def _optimizer(self) -> Optimizer:
         exposure = [Group([self.exposure], EXPOSURE_RATE)] if len(self.exposure) else []
-        scale = self.model.scale_per_ray * max(self.batches.size, 4096)
+        scale = self.model.scale_per_ray * self.batches.size
         return Optimizer(self.model.groups() + exposure, self.model.backend, scale)

@@ -44,6 +44,7 @@ TANH_RANGE = 4.0  # at these rates features outgrow ±1
 class Diver(Model):
     """Trains one grid. Restored from a model file it only renders, and may hold several."""
 
+    scale_per_ray = 512.0  # at NeRF's scale, the sparsity term's gradient would round to zero in fp16
     features: nn.Parameter | None  # [P, FEATURES] before any tanh; None while the generator makes them
     generator: Generator | None
     voxels: Tensor  # the grid's positions, as a buffer

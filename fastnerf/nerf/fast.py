@@ -6,6 +6,7 @@ docs/performance.md has the comparisons behind the constants.
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastnerf.backend import Backend
@@ -49,6 +50,10 @@ class FastNerf(Model):
 
     def predict(self, rays: Rays, jitter: Tensor) -> Prediction:
         t, delta, count = self.occupancy.march(rays, jitter, self.backend)
+        if self.space.kind == "unbounded" and self.training:
+            # Blurred until the geometry has formed: colour by direction can paint a far wall at any depth.
+            blur = (2 - 4 * self.maturity).clamp(min=0) * torch.randn_like(rays.views)
+            rays = rays._replace(views=F.normalize(rays.views + blur, dim=1))
         noise = density_noise(self.space, t) if self.training else None
         *pixels, weights = self._render(render_torch.Samples(*rays, t, delta, count, noise))
         self.occupancy.observe(rays, t, weights, jitter)

@@ -225,3 +225,15 @@ def test_the_kernels_pass_the_start_up_check_and_train(small_scene, brief, devic
     model.restore(model.export())
     expected = diver.draw([replace(part, backend=Backend(device))], Rays(*rays))
     torch.testing.assert_close(torch.column_stack(model.render(rays)), expected, rtol=0, atol=5e-3)
+
+
+def test_the_sparsity_gradient_survives_fp16(small_scene, device):
+    """It is all that a hit of negative raw density gets. Its size here is that of a batch with long rays."""
+    gradients = []
+    for backend in (Backend(device, torch.float16, fused=True), Backend(device)):
+        trainer = trainer_for(small_scene, backend, steps=2, batch_rays=16)
+        torch.manual_seed(1)
+        model, batch = trainer.model, trainer.batches.draw()
+        penalty = model.predict(batch.rays, batch.jitter).penalty * model.scale_per_ray * 16 / 4
+        gradients.append(torch.autograd.grad(penalty, model.features)[0])
+    assert (gradients[0] - gradients[1]).norm() < 0.3 * gradients[1].norm()

@@ -11,15 +11,16 @@ import torch.nn.functional as F
 from fastnerf import load_scene
 from fastnerf.backend import choose
 from fastnerf.config import Config
+from fastnerf.run import Run
 from fastnerf.scenes.builtin import write_blender
 from tests.training.test_step import trainer
 
 SIZE = 16
 
 
-def paint(folder, colour_of):
+def paint(folder, colour_of, views=8):
     """A scene without alpha, whose pixels are `colour_of(view, origins, unit directions)`."""
-    write_blender(folder, SIZE, 8)
+    write_blender(folder, SIZE, views)
     cameras = load_scene(folder).splits["train"].cameras
     xy = torch.cartesian_prod(torch.arange(SIZE), torch.arange(SIZE)).flip(1) + 0.5
     for view, frame in enumerate(json.loads((folder / "transforms_train.json").read_text())["frames"]):
@@ -60,10 +61,26 @@ def test_every_seed_learns_a_small_object(speck, settings, seed):
         assert ball > 0.3 and ball > 2 * beside
 
 
-def test_exposure_drift_goes_into_the_gains(tmp_path):
-    gains = torch.tensor([0.8, 1.2] * 4)
-    folder = paint(tmp_path, lambda view, origins, directions: torch.full_like(directions, 0.5) * gains[view])
-    training = trainer(load_scene(folder, Config(space="unbounded")), choose("cpu"), steps=60, batch_rays=32)
+def test_a_large_room_is_modelled_as_far_away_and_exposure_drift_as_exposure(tmp_path):
+    gains = torch.tensor([0.8, 1.2] * 12)
+
+    def reach(origins, directions, radius):
+        """Distances at which rays enter and leave a sphere about the origin; NaN for a miss."""
+        middle = -(origins * directions).sum(dim=1)
+        half = (middle**2 - origins.square().sum(dim=1) + radius**2).sqrt()
+        return middle - half, middle + half
+
+    def colour_of(view, origins, directions):
+        wall = origins + reach(origins, directions, 12)[1][:, None] * directions
+        ball = reach(origins, directions, 0.7)[0].isfinite()[:, None]
+        return torch.where(ball, torch.tensor([0.8, 0.2, 0.1]), 0.45 + 0.3 * (wall / 2).sin()) * gains[view]
+
+    scene = load_scene(paint(tmp_path, colour_of, len(gains)))
+    assert scene.space.kind == "unbounded"
+    training = trainer(scene, choose("cpu"), steps=400, batch_rays=96)
     list(training.train())
     learnt = training.exposure.detach().mean(dim=1)
-    assert learnt[1::2].min() > learnt[::2].max()
+    assert learnt[1::2].min() > learnt[::2].max() + 0.1
+    _, depth, opacity = Run(training.model, {}, None, None).render_view(scene.splits["test"].cameras, 1)
+    assert (depth / opacity)[SIZE // 2, SIZE // 2] < 4.5  # the ball's front is 3.3 away
+    assert (depth / opacity)[:, [0, -1]].median() > 8  # and the wall 16

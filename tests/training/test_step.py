@@ -27,12 +27,22 @@ def trainer(scene, backend=CPU, **settings):
     return Trainer(model_class(config)(config, scene.space, backend).to(backend.device), scene)
 
 
-@pytest.mark.parametrize("settings", [{"recipe": "paper", "coarse_samples": 8, "fine_samples": 8}, {}])
-def test_training_through_the_kernels_follows_pytorch(scene, device, settings):
+@pytest.mark.parametrize(
+    ("settings", "space"),
+    [
+        ({"recipe": "paper", "coarse_samples": 8, "fine_samples": 8}, Space()),
+        ({"recipe": "paper", "coarse_samples": 8, "fine_samples": 0}, Space("forward", centre=(0, 0, 5))),
+        ({}, Space()),
+        ({}, Space("unbounded", scale=0.5, lower=(-3, -3, -3), upper=(3, 3, 3))),
+    ],
+)
+def test_training_through_the_kernels_follows_pytorch(scene, device, settings, space):
     """On a GPU the later steps replay as a graph."""
     moves, errors = [], []
     for backend in (Backend(device), Backend(device, torch.float16, fused=True)):
-        training = trainer(load_scene(scene), backend, steps=6, batch_rays=8, **settings)
+        training = trainer(
+            replace(load_scene(scene), space=space), backend, steps=6, batch_rays=8, **settings
+        )
         start = nn.utils.parameters_to_vector(training.model.parameters()).detach()
         errors.append([float(training.error) for _ in training.train()])
         moves.append(nn.utils.parameters_to_vector(training.model.parameters()).detach() - start)
