@@ -40,4 +40,6 @@ def test_generated(benchmark, source, tmp_path, views):
 
 @pytest.mark.benchmark(group="loading")
 def test_lego(benchmark, data):
+    if data is None:
+        pytest.skip("FASTNERF_DATA is unset")
     assert measure(benchmark, data / "nerf_synthetic/lego", rounds=3) == 100 * 800 * 800
