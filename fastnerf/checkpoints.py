@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -136,9 +137,8 @@ def _space(space: Space, near: float | None, far: float | None) -> Space:
     near, far = space.near if near is None else near, space.far if far is None else far
     check_range("--near", near, 0.0, 1e9)
     check_range("--far", far, near + 1e-6, 1e9)
-    corners = torch.cartesian_prod(*torch.tensor([space.lower, space.upper], dtype=torch.float64).T)
-    corners = corners @ corners.new_tensor(space.rotation) / space.scale + corners.new_tensor(space.centre)
-    lower, upper = (tuple(corner.tolist()) for corner in corners.aminmax(dim=0))
+    corners = space.to_scene(list(product(*zip(space.lower, space.upper))))
+    lower, upper = tuple(corners.min(axis=0).tolist()), tuple(corners.max(axis=0).tolist())
     return Space(lower=lower, upper=upper, near=near, far=far, up=space.up, background=space.background)
 
 

@@ -77,7 +77,7 @@ def inspect(path: Path | None, config: SceneConfig, drawing: Path | None = None)
         "background": geometry.pop("background"),
         "bounds": geometry,
         "memory": {
-            "images": train.cameras.pixel_count * (4 + train.masked),
+            "images": train.nbytes,
             "training": model.memory(settings, space, chosen),
             "free": chosen.free_memory(),
             "device": str(chosen.device),
@@ -152,5 +152,5 @@ def _bounds(scene: Scene) -> tuple[np.ndarray, str]:  # [12, 2, 3] line segments
             np.hstack([corners[:, :2] / space.ndc, -np.ones((8, 1))]) * depth,
             "forward: the start of the frustum",
         )
-    corners = corners @ np.array(space.rotation) / space.scale + space.centre
+    corners = space.to_scene(corners)
     return corners[[[a, b] for a, b in combinations(range(8), 2) if (a ^ b).bit_count() == 1]], label

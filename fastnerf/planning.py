@@ -61,8 +61,7 @@ def _largest(scene: Scene) -> int:
 
 def _check_memory(config: Config, scene: Scene, backend: Backend) -> None:
     model, free = model_class(config).memory(config, scene.space, backend), backend.free_memory()
-    split = scene.splits["train"]
-    images = split.cameras.pixel_count * (4 + split.masked)
+    images = scene.splits["train"].nbytes
     room = min(free - model, Backend.host_memory())  # images pass through the host
     if model >= free:
         smaller = "--batch-rays" if config.method == "nerf" else "--grid or --batch-rays"

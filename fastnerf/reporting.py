@@ -20,10 +20,10 @@ from fastnerf.files import atomic
 from fastnerf.metrics import psnr
 from fastnerf.run import Run
 from fastnerf.scenes import Scene
+from fastnerf.tracking import LINE_SECONDS
 from fastnerf.train import Trainer
 
 log = logging.getLogger(__name__)
-LINE_SECONDS = 10  # between plain lines
 THUMBNAIL = {"cpu": 96, "cuda": 400}  # longest side of TensorBoard's previews
 
 

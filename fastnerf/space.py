@@ -12,8 +12,10 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Literal, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 Vector = tuple[float, float, float]
@@ -76,6 +78,10 @@ class Space:
             focal = constant(self.ndc, points.device, points.dtype)
             points = torch.cat([focal * points[:, :2] / depth, 1 - 2 / depth], dim=1)
         return points.float()
+
+    def to_scene(self, points: ArrayLike) -> np.ndarray:  # [N, 3], before any NDC or contraction
+        """The scene's own coordinates of points in the model's."""
+        return np.asarray(points) @ np.array(self.rotation) / self.scale + self.centre
 
     def span(self, rays: Rays) -> tuple[Tensor, Tensor]:  # [R] each
         """First and last `t` of each ray in the box; the last is not above the first for a miss.

@@ -11,7 +11,7 @@ import rich.progress
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-LINE_SECONDS = 10
+LINE_SECONDS = 10  # between plain lines
 
 
 def track(items: Sequence[T], label: str) -> Iterator[T]:

@@ -108,7 +108,8 @@ class FastNerf(Model):
         occupied = tensors["occupancy.occupied"]
         self.occupancy.reset(len(tensors.get("occupancy.grid", occupied)))  # as on the device that trained it
         self.occupancy.occupied = self.occupancy.occupied.new_empty(occupied.shape)
-        training = {name: x for name, x in self.state_dict().items() if name not in self.export()}
+        exported = self.export()
+        training = {name: x for name, x in self.state_dict().items() if name not in exported}
         self.load_state_dict(training | tensors)
 
     def _render(self, samples: render_torch.Samples) -> render_torch.Rendered:

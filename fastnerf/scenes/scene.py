@@ -53,6 +53,11 @@ class Split:
     def masked(self) -> bool:
         return any(view.mask for view in self.views)
 
+    @property
+    def nbytes(self) -> int:
+        """The size of what `pixels` gives."""
+        return self.cameras.pixel_count * (4 + self.masked)
+
     def has_image(self, index: int) -> bool:
         return self.views[index].picture is not None
 
@@ -120,7 +125,7 @@ class Scene:
         size = "{}×{}".format(*sizes[-1]) + (" and other sizes" if len(sizes) > 1 else "")
         views = ", ".join(f"{len(split)} {name}" for name, split in self.splits.items())
         if space.kind == "bounded":
-            lower, upper = np.array([space.lower, space.upper]) @ space.rotation / space.scale + space.centre
+            lower, upper = space.to_scene([space.lower, space.upper])
             bounds = f"box {_point(lower)} to {_point(upper)}, depths {space.near:.3g} to {space.far:.3g}"
         elif space.kind == "forward":
             bounds = f"in NDC from depth {1 / space.scale:.3g} to infinity"
