@@ -1,6 +1,5 @@
 """Sharing work among the processes that torchrun starts. In a lone process each function does nothing."""
 
-import atexit
 import os
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -9,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fastnerf import peers
 from fastnerf.errors import UserError
 
 T = TypeVar("T")
@@ -18,7 +18,7 @@ def start() -> None:
     """Join the other processes, if torchrun started this one."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
         dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
-        atexit.register(dist.destroy_process_group)
+        peers.watch()
 
 
 def size() -> int:
@@ -39,7 +39,8 @@ def collect(results: list[T]) -> list[T]:
     if size() == 1:
         return results
     parts: list[list[T]] = [[] for _ in range(size())]
-    dist.all_gather_object(parts, results)
+    with peers.needed():
+        dist.all_gather_object(parts, results, peers.group)
     return [parts[index % size()][index // size()] for index in range(sum(map(len, parts)))]
 
 
@@ -53,7 +54,8 @@ def on_first(work: Callable[[], T]) -> T:
             outcome[0] = work()
         except UserError as error:
             outcome[0] = error
-    dist.broadcast_object_list(outcome)
+    with peers.needed():
+        dist.broadcast_object_list(outcome, 0, peers.group)
     if isinstance(outcome[0], UserError):
         raise outcome[0]
     return outcome[0]
@@ -63,7 +65,8 @@ def average_(tensors: list[Tensor]) -> None:
     """Replace each tensor by its mean over the processes, in one exchange."""
     if size() > 1:
         flat = torch.cat([tensor.flatten() for tensor in tensors]) / size()
-        dist.all_reduce(flat)
+        with peers.needed():
+            dist.all_reduce(flat)
         for tensor, part in zip(tensors, flat.split([tensor.numel() for tensor in tensors])):
             tensor.copy_(part.view_as(tensor))
 
@@ -71,7 +74,8 @@ def average_(tensors: list[Tensor]) -> None:
 def maximum_(tensor: Tensor) -> Tensor:
     """Replace each element by its largest value in any process."""
     if size() > 1:
-        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        with peers.needed():
+            dist.all_reduce(tensor, dist.ReduceOp.MAX)
     return tensor
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from fastnerf import backend, distributed, folders, planning, poses, runs, saving
+from fastnerf import backend, distributed, folders, peers, planning, poses, runs, saving
 from fastnerf.checking import check_kernels
 from fastnerf.config import Config
 from fastnerf.errors import UserError, require
@@ -104,6 +104,7 @@ def _prepare(
     return Run(model, cameras, source, folder, trainer.step, trainer.seconds), scene, trainer, done
 
 
+@peers.needed()
 def _train(run: Run, trainer: Trainer, tensorboard: bool, done: bool) -> None:
     with ExitStack() as stack:
         signals = stack.enter_context(_deferred_signals())

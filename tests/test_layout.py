@@ -6,7 +6,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 # From the bottom up. Modules that are not listed are what a user can do, and lie just below the command line.
 LEVELS = [
-    "errors config files distributed cameras space backend model tracking",
+    "errors config files peers distributed cameras space backend model tracking",
     "scenes",
     "nerf diver",
     "methods run runs",

@@ -1,16 +1,18 @@
 """Two gloo processes on loopback."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from contextlib import ExitStack, contextmanager
 
 import torch
 
 import fastnerf
-from fastnerf import distributed, runs
+from fastnerf import distributed, peers, runs
 from tests.training.test_step import trainer
 
 
@@ -43,18 +45,49 @@ def test_gradients_equal_one_processs(scene, tmp_path):
             assert (shared - alone).norm() < 2e-3 * alone.norm()
 
 
-def test_a_killed_rank_leaves_a_run_that_resumes(scene, tmp_path):
+def test_a_killed_rank_leaves_a_run_that_resumes(scene, tmp_path, capfd):
     command = "fit", scene, "--out", tmp_path / "run", "--batch-rays", 32, "--resume", "--steps"
     with two_processes(*command, 9999) as processes:
         while not (tmp_path / "run" / runs.MODEL).exists():
             assert processes[0].poll() is None
             time.sleep(0.05)
         processes[1].kill()
-        assert processes[0].wait(120) != 0
+        assert processes[0].wait(120) == 1
+    assert f"error: {peers.GONE}\n" in capfd.readouterr().err
     step = fastnerf.load(tmp_path / "run").step
     with two_processes(*command, step + 3) as processes:
         assert [process.wait(120) for process in processes] == [0, 0]
     assert fastnerf.load(tmp_path / "run").step == step + 3
+
+
+def test_a_rank_that_dies_while_it_is_sent_to_strands_nobody(capfd):
+    with two_processes("freeze") as processes:
+        assert processes[0].wait(120) == 1
+    assert f"error: {peers.GONE}\n" in capfd.readouterr().err
+
+
+def test_a_slow_rank_is_waited_for_and_one_that_has_finished_is_not_missed():
+    with two_processes("dawdle") as processes:
+        assert [process.wait(120) for process in processes] == [0, 0]
+
+
+def freeze():
+    """The second process asks for more than a socket holds, and is killed before it has read it."""
+    pid = distributed.collect([os.getpid()])[1]
+    if distributed.rank() == 0:
+        time.sleep(1)
+        os.kill(pid, signal.SIGSTOP)
+        threading.Timer(1, os.kill, (pid, signal.SIGKILL)).start()
+    with peers.needed():
+        torch.distributed.broadcast(torch.zeros(2**24), 0)
+
+
+def dawdle():
+    distributed.on_first(lambda: time.sleep(10 * peers.PATIENCE))
+    if distributed.rank() == 0:
+        while not peers._any_gone():
+            time.sleep(peers.PATIENCE)
+        time.sleep(10 * peers.PATIENCE)
 
 
 if __name__ == "__main__":
@@ -62,9 +95,16 @@ if __name__ == "__main__":
 
     from fastnerf import cli, fitting
 
-    if sys.argv[1] == "gradients":
+    if sys.argv[1] == "fit":
+        fitting.SAVE_SECONDS = 0
+        cli.main(sys.argv[1:])
+    elif sys.argv[1] == "gradients":
         distributed.start()
         torch.save(gradients(Path(sys.argv[2])), Path(sys.argv[3], f"{distributed.rank()}.pt"))
     else:
-        fitting.SAVE_SECONDS = 0
-        cli.main(sys.argv[1:])
+        peers.PATIENCE = 0.2
+        distributed.start()
+        try:
+            globals()[sys.argv[1]]()
+        except fastnerf.UserError as error:
+            sys.exit(f"error: {error}")
