@@ -47,6 +47,7 @@ class NerfaccRecipe(FastNerf):
                 grid, cells, jitter, field, self.occupancy.box, STEP, 0.95, self.backend.dtype
             )
             torch.gt(grid, grid.mean().clamp(max=0.01), out=occupied)
+        return False
 
     def _render(self, samples):
         return render_torch.render(self.network.field(), samples, 1e-4, 0.0, self.backend.dtype)

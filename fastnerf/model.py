@@ -80,12 +80,12 @@ class Model(nn.Module, ABC):
     def rate(self, step: int, progress: float) -> float:
         """The share of its peak learning rate that each group gets, `progress` of the way to the end."""
 
-    def maintain(self, step: int, progress: float) -> Literal["tensors", "parameters"] | None:
+    def maintain(self, step: int, progress: float) -> bool:
         """Upkeep before each step, outside the graph; called once more, with progress 1, at the end.
 
-        Says what it replaced: other tensors need a new graph, and parameters a new optimiser too.
+        Says whether it replaced the parameters, which then need a new optimiser and graph.
         """
-        return None
+        return False
 
     def export(self) -> dict[str, Tensor]:
         """What rendering needs: the model file. Resuming stores `state_dict()`."""

@@ -96,10 +96,6 @@ def same_cameras(a: Cameras, b: Cameras) -> bool:
     return len(a) == len(b) and all(torch.allclose(x, y, rtol=1e-5, atol=1e-6) for x, y in pairs)
 
 
-def finished(folder: Path) -> bool:
-    return (folder / MODEL).exists() and read_tensors(folder / MODEL)[1].finished
-
-
 def check_free(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} already exists and is not an empty folder. Choose another --out.")

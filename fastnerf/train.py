@@ -82,9 +82,8 @@ class Trainer:
         (self.graph or step)()
 
     def _maintain(self, progress: float) -> None:
-        if replaced := self.model.maintain(self.step, progress):
+        if self.model.maintain(self.step, progress):
             self.graph = None
-        if replaced == "parameters":
             skipped, self.optimizer = self.optimizer.skipped, self._optimizer()
             self.optimizer.skipped += skipped
 

@@ -3,7 +3,6 @@
 import logging
 import math
 from dataclasses import replace
-from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -135,7 +134,7 @@ class Diver(Model):
         return min(1, (step - self.began + 1) / WARM_UP) * min(1, max(FLOOR, (1 - progress) / (1 - HOLD)))
 
     @torch.no_grad()
-    def maintain(self, step: int, progress: float) -> Literal["tensors", "parameters"] | None:
+    def maintain(self, step: int, progress: float) -> bool:
         """Stages end on schedule, but never before their cull has its evidence."""
         assert self.config.batch_rays
         self._parts = None
@@ -150,11 +149,11 @@ class Diver(Model):
             )
         if self.watched >= 0 and progress >= end and (self.plain or seen >= self._witnesses()):
             self._cull(step, advance=progress < 1)
-            return "parameters"
+            return True
         if self.features is not None and not self.plain and step % SMOOTHING_STEPS == 1:
             around = F.embedding_bag(self.grid.neighbours, self.features.detach(), mode="mean")
             self.features.lerp_(around, SMOOTHING * self.rate(step, progress))
-        return None
+        return False
 
     def export(self) -> dict[str, Tensor]:
         return pack(self.parts)

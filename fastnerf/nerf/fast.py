@@ -86,9 +86,10 @@ class FastNerf(Model):
         return min((step + 1) / 20, 1, (1000 / (step + 1)) ** 0.5) * min(1, (1 - progress) / 0.7)
 
     @torch.no_grad()
-    def maintain(self, step: int, progress: float) -> None:
+    def maintain(self, step: int, progress: float) -> bool:
         if progress >= 1:
-            return self.occupancy.finish(self.network.field(), self.backend)
+            self.occupancy.finish(self.network.field(), self.backend)
+            return False
         self.maturity.fill_(min(max(2 * (progress - 0.1), 0), 1))
         period, sweep = (8, 5) if step < 200 else (16, 11)  # sweeps share no factor with the grid's side
         if step % period == 0 and step >= 32:
@@ -99,6 +100,7 @@ class FastNerf(Model):
             self.occupancy.adapt(budget=min(8 * max(rays / 2_000_000, 1) ** 0.4, 64))
             if progress < 0.5:
                 self.occupancy.forget()
+        return False
 
     def export(self) -> dict[str, Tensor]:
         kept = ("network.", "occupancy.occupied", "occupancy.step")

@@ -143,4 +143,4 @@ def test_other_bad_edits_are_refused(trained, small_scene, tmp_path, capsys):
     with pytest.raises(SystemExit):
         main(["edit", "compose", "a", "b", "--out", str(tmp_path / "run"), "--scale", "2"])
     assert "--scale needs values for each of the 2 runs" in capsys.readouterr().err
-    assert runs.finished(trained.folder)
+    assert runs.read_tensors(trained.folder / runs.MODEL)[1].finished

@@ -78,7 +78,8 @@ def test_resuming_gives_the_same_model(scene, tmp_path, interrupt, settings, ste
     interrupt(stop, number)
     with pytest.raises(raised):
         fastnerf.fit(scene, tmp_path / "parts", steps=steps, **settings)
-    assert fastnerf.load(tmp_path / "parts").step == stop and not runs.finished(tmp_path / "parts")
+    assert fastnerf.load(tmp_path / "parts").step == stop
+    assert not runs.read_tensors(tmp_path / "parts" / runs.MODEL)[1].finished
     assert fastnerf.fit(scene, tmp_path / "parts", steps=steps, resume=True, **settings).step == steps
     assert_same_state(tmp_path / "whole", tmp_path / "parts")
 
