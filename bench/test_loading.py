@@ -1,6 +1,7 @@
 """Reading a scene and decoding its training pixels, at Lego's size and at ten times its views."""
 
 import json
+import time
 
 import psutil
 import pytest
@@ -9,7 +10,8 @@ from fastnerf.config import SceneConfig
 from fastnerf.scenes import builtin, load_scene
 
 
-def measure(benchmark, folder, rounds):
+def measure(benchmark, folder):
+    """Each round waits first: on a virtual machine, memory freed a moment ago is cheaper than any other."""
     process = psutil.Process()
 
     def load():
@@ -18,7 +20,7 @@ def measure(benchmark, folder, rounds):
         benchmark.extra_info["resident_mb"] = round((process.memory_info().rss - before) / 1e6)
         return len(colours)
 
-    return benchmark.pedantic(load, rounds=rounds)
+    return benchmark.pedantic(load, setup=lambda: time.sleep(5), rounds=3)
 
 
 @pytest.fixture(scope="module")
@@ -35,11 +37,11 @@ def test_generated(benchmark, source, tmp_path, views):
     document = json.loads((source / "transforms_train.json").read_bytes())
     frames = [frame | {"file_path": str(source / frame["file_path"])} for frame in document["frames"]]
     (tmp_path / "transforms_train.json").write_text(json.dumps(document | {"frames": frames * (views // 4)}))
-    assert measure(benchmark, tmp_path, rounds=max(300 // views, 1)) == views * 800 * 800
+    assert measure(benchmark, tmp_path) == views * 800 * 800
 
 
 @pytest.mark.benchmark(group="loading")
 def test_lego(benchmark, data):
     if data is None:
         pytest.skip("FASTNERF_DATA is unset")
-    assert measure(benchmark, data / "nerf_synthetic/lego", rounds=3) == 100 * 800 * 800
+    assert measure(benchmark, data / "nerf_synthetic/lego") == 100 * 800 * 800

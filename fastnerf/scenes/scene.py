@@ -74,7 +74,7 @@ class Split:
     def pixels(self) -> tuple[Tensor, Tensor | None]:  # [P, 4] uint8 straight RGBA, and [P] bool
         """Every pixel, row by row and view by view, and which to use if there are masks."""
         counts = self.cameras.sizes.prod(dim=1).tolist()
-        colours = torch.empty(sum(counts), 4, dtype=torch.uint8)
+        colours = torch.from_numpy(np.empty((sum(counts), 4), np.uint8))  # NumPy asks for huge pages
         used = torch.ones(sum(counts), dtype=torch.bool) if self.masked else None
         starts = np.cumsum([0, *counts])
 
