@@ -1,5 +1,4 @@
 import io
-import shutil
 import socket
 import sys
 import time
@@ -16,30 +15,17 @@ from fastnerf.errors import UserError
 from fastnerf.metrics import to_bytes
 from fastnerf.viewer import serve
 from tests.outputs.ball import ball_run
+from tests.outputs.browser import open_page
 
 pytest.importorskip("viser")
 WIDTH, HEIGHT = 900, 500
 CLEAR = np.s_[:, :560]  # of the control panel
-FLAGS = [
-    "--enable-unsafe-swiftshader",
-    "--disable-quic",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
 
 
 @pytest.fixture
 def page():
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("chromium is not on the PATH")
-    with playwright.sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=chromium, args=FLAGS)
-        page = browser.new_page(viewport={"width": WIDTH, "height": HEIGHT})
-        page.set_default_timeout(120_000)
+    with open_page(WIDTH, HEIGHT) as page:
         yield page
-        browser.close()
 
 
 def screenshot(page):
