@@ -103,10 +103,10 @@ def choose(device: str = "auto", precision: str = "auto") -> Backend:
 
 
 def _keep_freed_memory() -> None:
-    """glibc hands large blocks back at once, and faulting them in again costs a CPU step up to 15%."""
+    """glibc hands large blocks back at once, and faulting them in again can take half of a CPU step."""
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        mallopt(-1, 256 << 20)  # M_TRIM_THRESHOLD
-        mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD
+        mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD
+        mallopt(-4, 0)  # M_MMAP_MAX
 
 
 def _triton_obstacle() -> str | None:

@@ -93,9 +93,8 @@ class Diver(Model):
         """The model as its file holds it, so that it draws the same before and after saving."""
         if self._parts is None:
             with torch.no_grad():
-                features = stored(self._features() / self.range, self.config.quantize)
-                decoder = self.decoder.packed()
-                decoder[:FEATURES] *= self.range  # the first layer
+                features = stored(self._features(), self.config.quantize)
+                decoder = self.decoder.packed(self.range)
             random = self.config.integrator == "random"
             self._parts = [Part(self.grid, features, decoder, None, random, self.backend)]
         return self._parts
@@ -212,7 +211,7 @@ class Diver(Model):
         return self.generator(2 * self.grid.vertices[rows] / (max(self._shape()) + 1) - 1, self.backend.dtype)
 
     def _features(self, rays: Rays | None = None) -> Tensor:  # [P, FEATURES]
-        """Those that no ray touches may be left at zero, where shapes are free to change."""
+        """In units of `range`. Where shapes are free to change, those that no ray touches may be zero."""
         if self.features is not None:
             features: Tensor = self.features
         elif rays is None or self.backend.fused:
@@ -222,13 +221,13 @@ class Diver(Model):
             rows = self.grid.voxels.corners[voxel].unique().long()
             features = self.peaks.new_zeros(len(self.grid.vertices), FEATURES)
             features = features.index_copy(0, rows, self._raw_features(rows))
-        return self.range * (features / self.range).tanh() if self.config.quantize else features
+        return (features / self.range).tanh_() if self.config.quantize else features
 
     def _march(self, features: Tensor, rays: Rays, jitter: Tensor) -> voxels_torch.Sums:
         query = voxels_torch.Query(
             self.grid.voxels,
             features,
-            self.decoder.packed(),
+            self.decoder.packed(self.range),
             *rays,
             dtype=self.backend.dtype,
             stop=-1 if self.plain else STOP,

@@ -34,13 +34,13 @@ class Decoder(nn.Module):
         self.density.weight.div_(factor)
         self.density.bias.div_(factor)
 
-    def packed(self) -> Tensor:
-        """The kernels' matrix. No activation follows `feature`, so it folds into `view`."""
+    def packed(self, unit: float = 1.0) -> Tensor:
+        """The kernels' matrix, for features given in `unit`s. `feature` is linear, and folds into `view`."""
         width = self.first.out_features
         mix, view = self.view.weight.split([width, CODE], dim=1)
         view_bias = mix @ self.feature.bias + self.view.bias
         rows = [
-            self.first.weight.T,
+            unit * self.first.weight.T,
             view.T,
             F.pad(view_bias[None], (0, 0, 0, 31 - CODE)),
             self.colour.weight,
