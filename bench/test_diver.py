@@ -116,7 +116,7 @@ def test_march(measure, trained, contender, backward):
     march, peaks = contender.op(voxels_torch.march), torch.zeros_like(model.peaks)
 
     def run():
-        sums = march(Query(model.grid.voxels, *leaves, *rays, contender.dtype, 1e-3), peaks)
+        sums = march(Query(model.grid.voxels, *leaves, *rays, contender.dtype, 1e-3, rectified=True), peaks)
         if backward:
             torch.autograd.grad(sums.rgb.sum(), leaves)
         return sums

@@ -41,6 +41,7 @@ class Model(nn.Module, ABC):
     scale_per_ray = 16.0  # the most that the loss is scaled by for fp16, over the rays in a batch
     chunk_rays = 32768  # the most rays that one call of `render` should get
     training_rays: Callable[[int], Iterator[Rays]]  # set for training: chunks of rays at every nth pixel
+    training_pixels: int  # likewise set: how many there are
 
     def __init__(self, config: Config, space: Space, backend: Backend) -> None:
         super().__init__()

@@ -24,6 +24,7 @@ class Trainer:
         self.model, self.config, device = model, model.config, model.backend.device
         self.batches = Batches(scene, model.config.batch_rays, model.plain, device)
         model.training_rays = partial(self.batches.all_rays, chunk=model.chunk_rays)
+        model.training_pixels = len(self.batches.pixels)
         # Each photo of a walk-around has its own log gain, so that exposure drift is not learnt as fog.
         views = len(scene.splits["train"]) if scene.space.kind == "unbounded" else 0
         self.exposure = nn.Parameter(torch.zeros(views, 3, device=device))

@@ -35,8 +35,9 @@ FEATURE_RATE, GENERATOR_RATE, DECODER_RATE = 0.1, 1e-3, 5e-3
 WARM_UP, HOLD, FLOOR = 20, 0.3, 0.02  # steps in each stage; share of the budget; share of the peak rate
 STOP = 1e-3  # share of its light at which a training ray ends
 # Every few steps each vertex moves toward its neighbours' mean, by this share times that of the rate. As the
-# implicit MLP does, it ties down the features that few rays constrain.
-SMOOTHING, SMOOTHING_STEPS = 0.1, 8
+# implicit MLP does, it ties down the features that few rays constrain. With more training pixels for each
+# vertex than FEW_PIXELS it would only blur, so it shrinks in proportion.
+SMOOTHING, SMOOTHING_STEPS, FEW_PIXELS = 0.1, 8, 5
 TANH_RANGE = 4.0  # at these rates features outgrow ±1
 
 
@@ -151,7 +152,8 @@ class Diver(Model):
             return True
         if self.features is not None and not self.plain and step % SMOOTHING_STEPS == 1:
             around = F.embedding_bag(self.grid.neighbours, self.features.detach(), mode="mean")
-            self.features.lerp_(around, SMOOTHING * self.rate(step, progress))
+            need = min(1, FEW_PIXELS * len(self.features) / self.training_pixels)
+            self.features.lerp_(around, SMOOTHING * need * self.rate(step, progress))
         return False
 
     def export(self) -> dict[str, Tensor]:
@@ -232,6 +234,8 @@ class Diver(Model):
             dtype=self.backend.dtype,
             stop=-1 if self.plain else STOP,
             jitter=jitter if self.config.integrator == "random" else None,
+            # At fast rates, pulling empty voxels up to zero makes them flicker, and so survive the culls.
+            rectified=not self.plain,
         )
         return self.backend.op(voxels_torch.march)(query, self.peaks)
 
@@ -239,10 +243,9 @@ class Diver(Model):
         """The paper's evidence for a cull: the training rays anew, though no more than the stage has used."""
         assert self.config.batch_rays
         wanted = max((step - self.began) * self.config.batch_rays, self._witnesses())
-        pixels = 8**2 * sum(len(rays.origins) for rays in self.training_rays(8))
         features = self._features()
         self.peaks.zero_()
-        for index, rays in enumerate(self.training_rays(max(math.isqrt(pixels // wanted), 1))):
+        for index, rays in enumerate(self.training_rays(max(math.isqrt(self.training_pixels // wanted), 1))):
             if index % distributed.size() == distributed.rank():
                 self._march(features, rays, torch.full_like(rays.origins[:, 0], 0.5))
         distributed.maximum_(self.peaks)

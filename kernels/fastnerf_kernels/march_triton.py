@@ -59,6 +59,7 @@ def march_forward(
     stop: tl.tensor,
     W: tl.constexpr,
     FOLDED: tl.constexpr,
+    RECTIFIED: tl.constexpr,
     RAYS: tl.constexpr,
 ) -> None:
     """A program owns RAYS rays and decodes one hit of each a round, until all have left or are opaque."""
@@ -109,7 +110,8 @@ def march_forward(
             values = tl.where(column < 3, tl.sigmoid(raw), tl.where(column == DEPTH, depth[:, None], 1.0))
             terms = weight[:, None] * values
             if not FOLDED:
-                sparsity = tl.log(1 + 2 * raw_tau * raw_tau)[:, None]
+                penalised = tl.maximum(raw_tau, 0.0) if RECTIFIED else raw_tau
+                sparsity = tl.log(1 + 2 * penalised * penalised)[:, None]
                 terms = tl.where(column == SPARSITY, sparsity, terms)
             sums += tl.where(found[:, None], tl.where(column == COUNT, 1.0, terms), 0.0)
             if peaks_ptr is not None:
@@ -157,6 +159,7 @@ def march_backward(
     d_features_ptr: tl.tensor,  # zeroed, as is the next
     d_decoder_ptr: tl.tensor,
     W: tl.constexpr,
+    RECTIFIED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     """Programs take turns at tiles of records and recompute their activations.
@@ -196,7 +199,9 @@ def march_backward(
         # Density adds this hit's values, and dims all that the ray gathered behind it.
         d_tau = tl.sum(d_sums * (behind[:, None] * values - (sums - prefix)), axis=1)
         d_sparsity = tl.load(d_sums_ptr + ray * SUMS + SPARSITY, mask=real, other=0.0)
-        d_raw_tau = tl.where(raw_tau > 0, d_tau, 0.0) + d_sparsity * 4 * raw_tau / (1 + 2 * raw_tau * raw_tau)
+        penalised = tl.maximum(raw_tau, 0.0) if RECTIFIED else raw_tau
+        d_raw_tau = tl.where(raw_tau > 0, d_tau, 0.0)
+        d_raw_tau += d_sparsity * 4 * penalised / (1 + 2 * penalised * penalised)
         d_raw_colour = tl.where(column < 3, (light - behind)[:, None] * d_sums * values * (1 - values), 0.0)
         d_raw_density = tl.where(column == 3, d_raw_tau[:, None], 0.0)
         d_head_bias += tl.sum(d_raw_colour + d_raw_density, axis=0, keep_dims=True)

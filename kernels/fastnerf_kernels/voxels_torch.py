@@ -26,6 +26,7 @@ class Query(NamedTuple):
     dtype: torch.dtype  # of the operands of matrix products
     stop: float  # a ray ends once this share of its light or less is left; if negative, never
     jitter: Tensor | None = None  # [R] in [0, 1); replaces each chord's mean by a pseudo-random point on it
+    rectified: bool = False  # whether the sparsity sum counts a negative raw density as zero
 
 
 class Sums(NamedTuple):
@@ -108,7 +109,7 @@ def composite(hits: Hits, rays: int) -> tuple[Tensor, Tensor]:
 
 def _shade(query: Query, folded: bool) -> tuple[Hits, Tensor, Tensor]:
     """The hits that light reaches, in order, with their voxels and raw densities."""
-    voxels, features, decoder, origins, directions, views, dtype, stop, jitter = query
+    voxels, features, decoder, origins, directions, views, dtype, stop, jitter, _ = query
     ray, voxel, depth, middle, extent = traverse(voxels, origins, directions)
     if jitter is not None:
         along = (jitter[ray] + (voxel.long() * SCRAMBLE % 65536) / 65536).frac() - 0.5
@@ -140,7 +141,8 @@ def march(
     rays, (found, voxel, raw_tau) = len(query.origins), _shade(query, folded=False)
     sums, weight = composite(found, rays)
     peaks.scatter_reduce_(0, voxel.long(), weight.detach().float(), "amax")
-    sparsity = sums.new_zeros(rays).scatter_add(0, found.ray, torch.log1p(2 * raw_tau.square()))
+    terms = torch.log1p(2 * (found.tau if query.rectified else raw_tau).square())
+    sparsity = sums.new_zeros(rays).scatter_add(0, found.ray, terms)
     count = found.ray.bincount(minlength=rays).to(sums.dtype)
     return Sums(sums[:, :3], sums[:, 3], sums[:, 4], sparsity, count)
 

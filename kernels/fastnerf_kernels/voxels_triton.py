@@ -49,7 +49,7 @@ def _launch(
     peaks: Tensor | None = None,  # given when training, and then features are not folded
     records: _Records | None = None,
 ) -> Tensor:  # [R, SUMS]
-    voxels, features, decoder, origins, directions, views, dtype, stop, jitter = query
+    voxels, features, decoder, origins, directions, views, dtype, stop, jitter, rectified = query
     rays = origins, directions, views
     if dtype != torch.float16:
         raise ValueError(f"the kernels multiply in float16, not {dtype}")
@@ -78,6 +78,7 @@ def _launch(
         stop=float(stop),
         W=decoder.shape[1],
         FOLDED=peaks is None,
+        RECTIFIED=rectified,
         RAYS=RAYS,
         num_warps=FORWARD_WARPS,
     )
@@ -91,6 +92,7 @@ class _March(torch.autograd.Function):
         records = _Records.empty(query) if any(ctx.needs_input_grad) else None
         sums = _launch(query, peaks, records)
         ctx.save_for_backward(query.voxels.corners, query.features, query.decoder, sums, *(records or ()))
+        ctx.rectified = query.rectified
         return sums
 
     @staticmethod
@@ -112,6 +114,7 @@ class _March(torch.autograd.Function):
             d_features_ptr=d_features,
             d_decoder_ptr=d_decoder,
             W=decoder.shape[1],
+            RECTIFIED=ctx.rectified,
             TILE=TILE,
             num_warps=BACKWARD_WARPS,
         )

@@ -39,7 +39,7 @@ def test_march_and_its_gradients(device, width, count, stop, random, density):
     for march, kind, dtype in contenders(voxels_torch.march, device):
         features, decoder = (x.to(kind, copy=True).requires_grad_() for x in field)
         peaks = torch.zeros(len(voxels.corners), device=device)
-        query = Query(voxels, features, decoder, *(x.to(kind) for x in rays), dtype, stop, jitter)
+        query = Query(voxels, features, decoder, *(x.to(kind) for x in rays), dtype, stop, jitter, stop > 0)
         sums = march(query, peaks)
         (torch.column_stack(sums[:4]) * upstream).sum().backward()
         results.append(
@@ -108,7 +108,7 @@ def test_a_nan_reaches_the_pixel(device):
 
 def launch_common(arch):
     """Training DIVeR64 and drawing DIVeR32."""
-    launch(64, None, "march")
+    launch(64, None, "march", rectified=True)
     launch(32, None, "draw")
 
 
@@ -118,11 +118,11 @@ def launch_others(arch):
     launch(64, torch.rand(100), "hits")
 
 
-def launch(width, jitter, name):
+def launch(width, jitter, name, rectified=False):
     from fastnerf_kernels import voxels_triton
 
     voxels, features, decoder = random_field(width, "cpu")
-    rest = (decoder, *random_rays(100, "cpu"), torch.float16, 0.01, jitter)
+    rest = (decoder, *random_rays(100, "cpu"), torch.float16, 0.01, jitter, rectified)
     if name == "march":
         peaks = torch.zeros(len(voxels.corners))
         voxels_triton.march(Query(voxels, features.requires_grad_(), *rest), peaks).rgb.sum().backward()

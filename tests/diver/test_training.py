@@ -228,12 +228,36 @@ def test_the_kernels_pass_the_start_up_check_and_train(small_scene, brief, devic
 
 
 def test_the_sparsity_gradient_survives_fp16(small_scene, device):
-    """It is all that a hit of negative raw density gets. Its size here is that of a batch with long rays."""
+    """It is all that the paper's recipe gives a hit of negative raw density. Sized as for long rays."""
     gradients = []
     for backend in (Backend(device, torch.float16, fused=True), Backend(device)):
-        trainer = trainer_for(small_scene, backend, steps=2, batch_rays=16)
+        trainer = trainer_for(small_scene, backend, recipe="paper", steps=2, batch_rays=16)
         torch.manual_seed(1)
         model, batch = trainer.model, trainer.batches.draw()
         penalty = model.predict(batch.rays, batch.jitter).penalty * model.scale_per_ray * 16 / 4
         gradients.append(torch.autograd.grad(penalty, model.features)[0])
     assert (gradients[0] - gradients[1]).norm() < 0.3 * gradients[1].norm()
+
+
+@pytest.mark.parametrize(("recipe", "pulled"), [("fast", False), ("paper", True)])
+def test_only_the_papers_sparsity_pulls_empty_voxels_toward_zero(small_scene, recipe, pulled):
+    trainer = trainer_for(small_scene, recipe=recipe)
+    model, batch = trainer.model, trainer.batches.draw()
+    model.decoder.start_at(-1, model.features)
+    (gradient,) = torch.autograd.grad(
+        model.predict(batch.rays, batch.jitter).penalty, model.decoder.density.bias
+    )
+    assert gradient < 0 if pulled else gradient == 0
+    model.decoder.start_at(1, model.features)
+    assert model.predict(batch.rays, batch.jitter).penalty > 0
+
+
+def test_smoothing_shrinks_as_pixels_outnumber_vertices(small_scene):
+    model, moves = trainer_for(small_scene).model, []
+    start = model.features.detach().clone()
+    for share in (0.5, 1, 10):
+        model.features.data.copy_(start)
+        model.training_pixels = round(share * diver.FEW_PIXELS * len(start))
+        model.maintain(1, 0)
+        moves.append(float((model.features.detach() - start).norm()))
+    assert moves[0] > 0 and moves == pytest.approx([moves[0], moves[0], moves[0] / 10], rel=0.01)
