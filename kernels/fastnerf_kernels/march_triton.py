@@ -110,7 +110,7 @@ def march_forward(
             values = tl.where(column < 3, tl.sigmoid(raw), tl.where(column == DEPTH, depth[:, None], 1.0))
             terms = weight[:, None] * values
             if not FOLDED:
-                penalised = tl.maximum(raw_tau, 0.0) if RECTIFIED else raw_tau
+                penalised = mlp.relu(raw_tau) if RECTIFIED else raw_tau
                 sparsity = tl.log(1 + 2 * penalised * penalised)[:, None]
                 terms = tl.where(column == SPARSITY, sparsity, terms)
             sums += tl.where(found[:, None], tl.where(column == COUNT, 1.0, terms), 0.0)
@@ -199,7 +199,7 @@ def march_backward(
         # Density adds this hit's values, and dims all that the ray gathered behind it.
         d_tau = tl.sum(d_sums * (behind[:, None] * values - (sums - prefix)), axis=1)
         d_sparsity = tl.load(d_sums_ptr + ray * SUMS + SPARSITY, mask=real, other=0.0)
-        penalised = tl.maximum(raw_tau, 0.0) if RECTIFIED else raw_tau
+        penalised = mlp.relu(raw_tau) if RECTIFIED else raw_tau
         d_raw_tau = tl.where(raw_tau > 0, d_tau, 0.0)
         d_raw_tau += d_sparsity * 4 * penalised / (1 + 2 * penalised * penalised)
         d_raw_colour = tl.where(column < 3, (light - behind)[:, None] * d_sums * values * (1 - values), 0.0)

@@ -227,11 +227,12 @@ def test_the_kernels_pass_the_start_up_check_and_train(small_scene, brief, devic
     torch.testing.assert_close(torch.column_stack(model.render(rays)), expected, rtol=0, atol=5e-3)
 
 
-def test_the_sparsity_gradient_survives_fp16(small_scene, device):
+@pytest.mark.parametrize("recipe", ["fast", "paper"])
+def test_the_sparsity_gradient_survives_fp16(small_scene, device, recipe):
     """It is all that the paper's recipe gives a hit of negative raw density. Sized as for long rays."""
     gradients = []
     for backend in (Backend(device, torch.float16, fused=True), Backend(device)):
-        trainer = trainer_for(small_scene, backend, recipe="paper", steps=2, batch_rays=16)
+        trainer = trainer_for(small_scene, backend, recipe=recipe, steps=2, batch_rays=16)
         torch.manual_seed(1)
         model, batch = trainer.model, trainer.batches.draw()
         penalty = model.predict(batch.rays, batch.jitter).penalty * model.scale_per_ray * 16 / 4
