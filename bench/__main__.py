@@ -15,11 +15,11 @@ from pathlib import Path
 import tyro
 
 from bench.machine import describe
-from fastnerf.files import atomic
+from fastnerf.core.files import atomic
 
 ROOT = Path(__file__).parents[1]
 # The tests that launch kernels; compiling for other GPUs and the CPU's own tests are left to CI.
-KERNEL_TESTS = ["tests/nerf", "tests/diver", "tests/training/test_step.py", "-k", "not compile"]
+KERNEL_TESTS = ["tests/models/nerf", "tests/models/diver", "tests/training/test_step.py", "-k", "not compile"]
 
 
 def parts(tiny):
@@ -38,7 +38,7 @@ def parts(tiny):
         "kernels": (80, ["bench/test_nerf.py", "-k", "not best_pytorch and not fp32"]),
         "diver64_30s": (75, quality("diver64", 30)),
         "diver_kernels": (70, ["bench/test_diver.py", "-k", "not best_pytorch"]),
-        "tests": (130, ["tests/nerf/test_sampling.py"] if tiny else KERNEL_TESTS),
+        "tests": (130, ["tests/models/nerf/test_sampling.py"] if tiny else KERNEL_TESTS),
         "rivals": (85, ["bench/test_nerf.py", "-k", "best_pytorch or fp32"]),
         "nerfacc_recipe_30s": (55, quality("nerfacc_recipe", 30)),
     }

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from bench.machine import describe, peak_memory, synchronize
-from fastnerf import backend as backends
+from fastnerf.core import backend as backends
 
 
 def pytest_addoption(parser):

@@ -2,11 +2,11 @@
 
 import torch
 
-from fastnerf.model import Group, Pixels, Prediction
-from fastnerf.nerf import FastNerf
-from fastnerf.nerf.network import Network
-from fastnerf.nerf.occupancy import Occupancy
-from fastnerf_kernels import occupancy_torch, render_torch
+from fastnerf.models.base import Group, Pixels, Prediction
+from fastnerf.models.nerf import FastNerf
+from fastnerf.models.nerf.network import Network
+from fastnerf.models.nerf.occupancy import Occupancy
+from fastnerf_kernels.nerf import occupancy_torch, render_torch
 
 STEP, SAMPLES = 5e-3, 2**16
 

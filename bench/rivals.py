@@ -5,8 +5,8 @@ from functools import cache
 
 import torch
 
-from fastnerf.backend import Backend
-from fastnerf_kernels import render_torch
+from fastnerf.core.backend import Backend
+from fastnerf_kernels.nerf import render_torch
 
 
 def eager(field, samples, stop, cutoff, dtype):

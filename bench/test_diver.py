@@ -11,13 +11,13 @@ import pytest
 import torch
 
 from fastnerf import load_scene
-from fastnerf.backend import Backend
 from fastnerf.config import Config
-from fastnerf.diver import Diver
-from fastnerf.run import Run
-from fastnerf.train import Trainer
-from fastnerf_kernels import voxels_torch
-from fastnerf_kernels.voxels_torch import Query
+from fastnerf.core.backend import Backend
+from fastnerf.models.diver import Diver
+from fastnerf.runs.run import Run
+from fastnerf.training.loop import Trainer
+from fastnerf_kernels.diver import voxels_torch
+from fastnerf_kernels.diver.voxels_torch import Query
 
 CONTENDERS = ["ours", "best_pytorch", "eager_fp32"]
 FUSIBLE = ("chord_weights", "trunk", "raw_density", "raw_colour", "ray_weights")  # no shape depends on values

@@ -5,15 +5,15 @@ import torch
 
 from bench.rivals import contender
 from fastnerf import load_scene
-from fastnerf.backend import Backend
 from fastnerf.config import Config
-from fastnerf.graphs import Graphed
-from fastnerf.nerf import FastNerf, PaperNerf
-from fastnerf.run import Run
-from fastnerf.train import Trainer
-from fastnerf_kernels import field_torch, render_torch
-from tests.nerf import inputs
-from tests.nerf.test_authors import load_authors
+from fastnerf.core.backend import Backend
+from fastnerf.models.nerf import FastNerf, PaperNerf
+from fastnerf.runs.run import Run
+from fastnerf.training.cuda_graph import Graphed
+from fastnerf.training.loop import Trainer
+from fastnerf_kernels.nerf import field_torch, render_torch
+from tests.models.nerf import inputs
+from tests.models.nerf.test_authors import load_authors
 
 CONTENDERS = ["ours", "ours_fp32", "best_pytorch", "eager_fp32"]
 

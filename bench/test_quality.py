@@ -10,14 +10,14 @@ import torch
 from bench.machine import peak_memory, synchronize
 from bench.nerfacc_recipe import NerfaccRecipe
 from fastnerf import load_scene
-from fastnerf.cameras import evenly_spaced
-from fastnerf.checking import check_kernels
 from fastnerf.config import Config
-from fastnerf.evaluation import compare
-from fastnerf.methods import model_class
-from fastnerf.metrics import psnr
-from fastnerf.run import Run
-from fastnerf.train import Trainer
+from fastnerf.core.cameras import evenly_spaced
+from fastnerf.models.select import model_class
+from fastnerf.outputs.evaluation import compare
+from fastnerf.outputs.metrics import psnr
+from fastnerf.runs.run import Run
+from fastnerf.training.kernel_check import check_kernels
+from fastnerf.training.loop import Trainer
 
 MARKS = (
     0.03,

@@ -7,42 +7,42 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fastnerf.ablation import ablate as ablate
-    from fastnerf.checkpoints import export_checkpoint as export_checkpoint
-    from fastnerf.checkpoints import import_checkpoint as import_checkpoint
     from fastnerf.config import Config as Config
-    from fastnerf.editing import Placed as Placed
-    from fastnerf.editing import compose as compose
-    from fastnerf.editing import swap as swap
-    from fastnerf.errors import UserError as UserError
-    from fastnerf.evaluation import evaluate as evaluate
-    from fastnerf.fitting import fit as fit
-    from fastnerf.meshing import mesh as mesh
-    from fastnerf.poses import estimate_poses as estimate_poses
-    from fastnerf.rendering import render as render
-    from fastnerf.run import Run as Run
-    from fastnerf.runs import load as load
+    from fastnerf.core.errors import UserError as UserError
+    from fastnerf.outputs.editing import Placed as Placed
+    from fastnerf.outputs.editing import compose as compose
+    from fastnerf.outputs.editing import swap as swap
+    from fastnerf.outputs.evaluation import evaluate as evaluate
+    from fastnerf.outputs.meshing import mesh as mesh
+    from fastnerf.outputs.nerf_pytorch import export_checkpoint as export_checkpoint
+    from fastnerf.outputs.nerf_pytorch import import_checkpoint as import_checkpoint
+    from fastnerf.outputs.rendering import render as render
+    from fastnerf.runs.format import load as load
+    from fastnerf.runs.run import Run as Run
     from fastnerf.scenes import load_scene as load_scene
+    from fastnerf.scenes.sfm import estimate_poses as estimate_poses
+    from fastnerf.training.ablation import ablate as ablate
+    from fastnerf.training.fit import fit as fit
     from fastnerf.viewer import view as view
 
 _MODULES = {
     "Config": "config",
-    "UserError": "errors",
-    "evaluate": "evaluation",
-    "fit": "fitting",
-    "Run": "run",
-    "load": "runs",
+    "UserError": "core.errors",
+    "evaluate": "outputs.evaluation",
+    "fit": "training.fit",
+    "Run": "runs.run",
+    "load": "runs.format",
     "load_scene": "scenes",
-    "render": "rendering",
-    "mesh": "meshing",
+    "render": "outputs.rendering",
+    "mesh": "outputs.meshing",
     "view": "viewer",
-    "ablate": "ablation",
-    "import_checkpoint": "checkpoints",
-    "export_checkpoint": "checkpoints",
-    "compose": "editing",
-    "swap": "editing",
-    "Placed": "editing",
-    "estimate_poses": "poses",
+    "ablate": "training.ablation",
+    "import_checkpoint": "outputs.nerf_pytorch",
+    "export_checkpoint": "outputs.nerf_pytorch",
+    "compose": "outputs.editing",
+    "swap": "outputs.editing",
+    "Placed": "outputs.editing",
+    "estimate_poses": "scenes.sfm",
 }
 __all__ = list(_MODULES)
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, fields
 from typing import Literal, cast, get_args, get_origin
 
-from fastnerf.errors import UserError, check_range
+from fastnerf.core.errors import UserError, check_range
 
 Precision = Literal["auto", "fp16", "bf16", "fp32"]
 Box = tuple[float, float, float, float, float, float]

@@ -21,13 +21,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastnerf import paths
-from fastnerf.cameras import Cameras, evenly_spaced
-from fastnerf.depth import colour_depth, depth_range, surface_depth
-from fastnerf.errors import UserError, check_range, require
-from fastnerf.metrics import to_bytes
-from fastnerf.model import Pixels
-from fastnerf.run import Run
+from fastnerf.core.cameras import Cameras, evenly_spaced
+from fastnerf.core.errors import UserError, check_range, require
+from fastnerf.models.base import Pixels
+from fastnerf.outputs import camera_paths
+from fastnerf.outputs.depth import colour_depth, depth_range, surface_depth
+from fastnerf.outputs.metrics import to_bytes
+from fastnerf.runs.run import Run
 
 log = logging.getLogger(__name__)
 FLIP = torch.tensor([1.0, -1.0, -1.0, 1.0], dtype=torch.float64)  # the columns of a pose, either way
@@ -114,9 +114,9 @@ class Viewer:
             self.note = gui.add_text("Path", "no keyframes", multiline=True, disabled=True)
 
         server.scene.set_up_direction(run.space.up)
-        start = paths.tour(run.space, train, 1)
+        start = camera_paths.tour(run.space, train, 1)
         server.initial_camera.position = self._shown(start.poses[0, :, 3])
-        server.initial_camera.look_at = self._shown(paths.focus(run.space, train))
+        server.initial_camera.look_at = self._shown(camera_paths.focus(run.space, train))
         server.initial_camera.fov = _fov(start, 0)
         group = server.scene.add_frame("/train", show_axes=False, visible=False)
         cameras.on_update(lambda _: setattr(group, "visible", cameras.value))
@@ -201,7 +201,7 @@ class Viewer:
         position = torch.tensor(camera.position) / self.run.space.scale + self.centre
         pose = torch.cat([torch.tensor(self.so3(camera.wxyz).as_matrix()), position[:, None]], dim=1) * FLIP
         size = torch.tensor([camera.image_width, camera.image_height]).long().clamp(min=1)
-        return paths.pinholes(pose[None], int(size[1]) / 2 / math.tan(camera.fov / 2), size)
+        return camera_paths.pinholes(pose[None], int(size[1]) / 2 / math.tan(camera.fov / 2), size)
 
     def _shown(self, point: Tensor) -> tuple[float, ...]:
         return tuple(((point - self.centre) * self.run.space.scale).tolist())
@@ -243,7 +243,9 @@ class Viewer:
         file = next(f for n in itertools.count(1) if not (f := folder / f"path-{n}.json").exists())
         fields = zip(*((key.poses, key.intrinsics, key.sizes) for key in self.keys))
         try:
-            paths.save(file, paths.through(Cameras(*map(torch.cat, fields)), int(self.frames.value)))
+            camera_paths.save(
+                file, camera_paths.through(Cameras(*map(torch.cat, fields)), int(self.frames.value))
+            )
         except UserError as error:
             self.note.value = str(error)
             return

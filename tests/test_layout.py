@@ -4,20 +4,20 @@ import ast
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-# From the bottom up. Modules that are not listed are what a user can do, and lie just below the command line.
+# From the bottom up.
 LEVELS = [
-    "errors config files peers distributed cameras space backend model tracking",
+    "core",
+    "config",
     "scenes",
-    "nerf diver",
-    "methods run runs",
-    "graphs optim batches train",
-    "",
-    "cli __init__ __main__",
+    "models",
+    "runs",
+    "outputs",
+    "training",
+    "viewer",
+    "cli",
+    "__main__",
+    "__init__",
 ]
-
-
-def level(module):
-    return next((i for i, names in enumerate(LEVELS) if module in names.split()), LEVELS.index(""))
 
 
 def imports(path):
@@ -36,13 +36,24 @@ def test_no_module_imports_from_above():
         for n in imports(p)
         if n[0] == "fastnerf"
     }
-    assert ("fitting", "train") in pairs
-    assert not {(user, used) for user, used in pairs if level(used) > level(user)}
-    assert not pairs & {("train", "nerf"), ("train", "diver"), ("nerf", "diver"), ("diver", "nerf")}
+    assert ("training", "models") in pairs
+    assert not {(user, used) for user, used in pairs if LEVELS.index(used) > LEVELS.index(user)}
+
+
+def test_the_loop_knows_neither_model_and_they_do_not_know_each_other():
+    for pattern, strangers in [
+        ("training/loop.py", {"nerf", "diver"}),
+        ("models/nerf/*.py", {"diver"}),
+        ("models/diver/*.py", {"nerf"}),
+    ]:
+        names = {
+            part for path in (ROOT / "fastnerf").glob(pattern) for name in imports(path) for part in name
+        }
+        assert names and not names & strangers
 
 
 def test_kernels_stand_alone_and_definitions_need_no_triton():
-    paths = sorted((ROOT / "kernels/fastnerf_kernels").glob("*.py"))
+    paths = sorted((ROOT / "kernels/fastnerf_kernels").rglob("*.py"))
     assert paths
     for path in paths:
         for name in imports(path):

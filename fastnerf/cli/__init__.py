@@ -10,7 +10,7 @@ from typing import Any
 import tyro
 
 from fastnerf.cli import editing, outputs, scenes, training
-from fastnerf.errors import UserError
+from fastnerf.core.errors import UserError
 
 COMMANDS: dict[str, Callable[..., Any]] = (
     training.COMMANDS | outputs.COMMANDS | scenes.COMMANDS | editing.COMMANDS
@@ -34,7 +34,7 @@ def main(arguments: list[str] | None = None) -> None:
     logger.handlers = [handler]
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     if "WORLD_SIZE" in os.environ:  # under torchrun
-        from fastnerf import distributed
+        from fastnerf.core import distributed
 
         distributed.start()
     try:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from tyro.conf import Positional, subcommand
 
 from fastnerf.config import Box
-from fastnerf.errors import UserError
+from fastnerf.core.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Compose:
     """auto, cpu, cuda or cuda:N."""
 
     def apply(self) -> None:
-        from fastnerf import editing
+        from fastnerf.outputs import editing
 
         each: list[dict[str, Any]] = [{"run": run} for run in self.runs]
         for name in ("move", "rotate", "scale"):
@@ -56,7 +56,7 @@ class Swap:
     """auto, cpu, cuda or cuda:N."""
 
     def apply(self) -> None:
-        from fastnerf import editing
+        from fastnerf.outputs import editing
 
         editing.swap(self.run, self.first, self.second, self.out, self.device)
 

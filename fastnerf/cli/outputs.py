@@ -34,7 +34,9 @@ def evaluate(
         save: A folder for each render and its error map.
         json: Print JSON.
     """
-    from fastnerf import distributed, evaluation, runs
+    from fastnerf.core import distributed
+    from fastnerf.outputs import evaluation
+    from fastnerf.runs import format as runs
 
     scores = evaluation.evaluate(runs.load(run, device, precision), views, split, scene, lpips, save)
     distributed.on_first(lambda: print(scores.json() if json else scores))
@@ -66,7 +68,8 @@ def render(
         depth: Also write depth: coloured, and as .npy in the scene's units.
         opacity: Also write opacity.
     """
-    from fastnerf import rendering, runs
+    from fastnerf.outputs import rendering
+    from fastnerf.runs import format as runs
 
     rendering.render(runs.load(run, device, precision), out, path, frames, width, height, fps, depth, opacity)
 
@@ -85,7 +88,8 @@ def view(
         host: The address to listen on. There is no password, so prefer an SSH tunnel to changing this.
         port: If it is busy, the next free one.
     """
-    from fastnerf import runs, viewer
+    from fastnerf import viewer
+    from fastnerf.runs import format as runs
 
     viewer.view(runs.load(run, device, precision), host, port)
 
@@ -108,7 +112,8 @@ def mesh(
         box: Lowest corner then highest, in the scene's coordinates. By default, around what the cameras see.
         level: Density at the surface; lower is fuller. By default, from where rays stop.
     """
-    from fastnerf import meshing, runs
+    from fastnerf.outputs import meshing
+    from fastnerf.runs import format as runs
 
     meshing.mesh(runs.load(run, device, precision), out, resolution, box, level)
 
@@ -160,7 +165,8 @@ def ablate(
         views: Score at most this many views, evenly spaced.
         split: The views to score: test, val or train.
     """
-    from fastnerf import ablation, distributed
+    from fastnerf.core import distributed
+    from fastnerf.training import ablation
 
     lists = {name: values for name, values in vars(training).items() if name not in _FIXED}
     settings: dict[str, Any] = {name: getattr(training, name) for name in _FIXED}
@@ -196,9 +202,9 @@ def import_checkpoint(
         background: white if it used white_bkgd; auto follows the layout.
         space: forward if it used NDC; auto decides from the geometry.
     """
-    from fastnerf import checkpoints
+    from fastnerf.outputs import nerf_pytorch
 
-    checkpoints.import_checkpoint(
+    nerf_pytorch.import_checkpoint(
         checkpoint,
         scene,
         out,
@@ -219,9 +225,10 @@ def export_checkpoint(run: Positional[Path], out: Path) -> None:
         run: A run of NeRF's --recipe paper.
         out: A .tar.
     """
-    from fastnerf import checkpoints, runs
+    from fastnerf.outputs import nerf_pytorch
+    from fastnerf.runs import format as runs
 
-    checkpoints.export_checkpoint(runs.load(run, "cpu", "fp32"), out)
+    nerf_pytorch.export_checkpoint(runs.load(run, "cpu", "fp32"), out)
 
 
 COMMANDS: dict = {

@@ -20,7 +20,7 @@ def inspect(
         json: Print JSON.
         draw: A PNG file for a drawing of the cameras and bounds.
     """
-    from fastnerf import inspection
+    from fastnerf.outputs import inspection
 
     result = inspection.inspect(scene, config, draw)
     print(result.json() if json else result)
@@ -34,7 +34,7 @@ def poses(source: Positional[Path], out: Path, frames: int | None = None) -> Non
         out: A new folder for the scene, which gets its own copy of the images.
         frames: How many frames to take from a video. By default, 100.
     """
-    from fastnerf.poses import estimate_poses
+    from fastnerf.scenes.sfm import estimate_poses
 
     estimate_poses(source, out, frames)
     print(out)
@@ -48,7 +48,7 @@ def download(scene: Positional[str], data: Path = Path("data")) -> None:
             fortress, horns, leaves, orchids, room or trex (forward-facing).
         data: The folder that holds nerf_synthetic/ and nerf_llff_data/.
     """
-    from fastnerf.download import download
+    from fastnerf.scenes.download import download
 
     print(download(scene, data))
 

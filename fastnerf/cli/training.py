@@ -32,7 +32,7 @@ def fit(
         port: The port for --view.
         tensorboard: Also log curves and previews for TensorBoard.
     """
-    from fastnerf import fitting
+    from fastnerf.training import fit as fitting
 
     watch = None
     if view:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastnerf.cameras import evenly_spaced
+from fastnerf.core.cameras import evenly_spaced
+from fastnerf.core.space import Vector
 from fastnerf.scenes.capture import BLACK, WHITE, View
-from fastnerf.space import Vector
 
 SAMPLES = 3
 SIDE = 64  # pixels that are enough to tell

@@ -9,10 +9,10 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from fastnerf.cameras import Cameras, Lens
-from fastnerf.errors import UserError
+from fastnerf.core.cameras import Cameras, Lens
+from fastnerf.core.errors import UserError
+from fastnerf.core.space import Vector
 from fastnerf.scenes.images import Photo, Size, check_size, fits
-from fastnerf.space import Vector
 
 log = logging.getLogger(__name__)
 WHITE, BLACK = (1.0, 1.0, 1.0), (0.0, 0.0, 0.0)

@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from fastnerf.cameras import Lens
-from fastnerf.errors import UserError, require
+from fastnerf.core.cameras import Lens
+from fastnerf.core.errors import UserError, require
 from fastnerf.scenes.capture import FROM_CV, Capture, View, checked_pose, fitted, report_missing, some
 from fastnerf.scenes.images import Folders, check_count, list_images
 

@@ -6,13 +6,13 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from fastnerf.cameras import evenly_spaced
 from fastnerf.config import SceneConfig
-from fastnerf.errors import UserError
+from fastnerf.core.cameras import evenly_spaced
+from fastnerf.core.errors import UserError
+from fastnerf.core.space import INNER, Space, Vector
 from fastnerf.scenes.backdrop import Backdrop
 from fastnerf.scenes.capture import BLACK, WHITE, Capture, View, cameras_of
 from fastnerf.scenes.images import Photo
-from fastnerf.space import INNER, Space, Vector
 
 BLENDER_DISTANCE = 16.25**0.5  # of every camera from the origin, in NeRF's synthetic scenes
 WALK_DISTANCE = 2.0  # of the median camera from the centre of an unbounded space

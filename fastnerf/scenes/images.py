@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image
 
-from fastnerf.errors import UserError
+from fastnerf.core.errors import UserError
 
 Size = tuple[int, int]  # width, height
 MAX_IMAGES = 50_000

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from fastnerf.errors import UserError
+from fastnerf.core.errors import UserError
 from fastnerf.scenes import colmap, llff, pose_folders, transforms, video
 from fastnerf.scenes.capture import Capture, some
 from fastnerf.scenes.geometry import faces_forward

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fastnerf.errors import UserError
+from fastnerf.core.errors import UserError
 from fastnerf.scenes.capture import Capture, View, checked_pose, fitted
 from fastnerf.scenes.images import Folders, check_count
 

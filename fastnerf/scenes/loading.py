@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from fastnerf.cameras import evenly_spaced
 from fastnerf.config import SceneConfig
-from fastnerf.errors import UserError
+from fastnerf.core.cameras import evenly_spaced
+from fastnerf.core.errors import UserError
 from fastnerf.scenes import builtin
 from fastnerf.scenes.backdrop import find_backdrop
 from fastnerf.scenes.capture import Capture, View, check_lenses

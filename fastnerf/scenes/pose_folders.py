@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fastnerf.errors import UserError
+from fastnerf.core.errors import UserError
 from fastnerf.scenes.capture import (
     FROM_CV,
     Capture,

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastnerf.cameras import Cameras
-from fastnerf.errors import UserError
+from fastnerf.core.cameras import Cameras
+from fastnerf.core.errors import UserError
+from fastnerf.core.space import INNER, Space
 from fastnerf.scenes.capture import Source, View, cameras_of
 from fastnerf.scenes.images import Size, reduce_mask, reduced_size
-from fastnerf.space import INNER, Space
 
 MAX_THREADS = 16  # each holds one decoded image
 

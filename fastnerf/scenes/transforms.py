@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from fastnerf.cameras import Cameras, Lens
-from fastnerf.errors import UserError
+from fastnerf.core.cameras import Cameras, Lens
+from fastnerf.core.errors import UserError
 from fastnerf.scenes.capture import (
     BLACK,
     WHITE,

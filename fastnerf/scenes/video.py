@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from fastnerf.errors import UserError, require
-from fastnerf.tracking import track
+from fastnerf.core.errors import UserError, require
+from fastnerf.core.progress import track
 
 SUFFIXES = (".mp4", ".mov", ".m4v", ".avi", ".mkv", ".webm", ".mts")
 FRAMES = 100

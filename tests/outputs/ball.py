@@ -5,12 +5,12 @@ import math
 import torch
 import torch.nn.functional as F
 
-from fastnerf.backend import Backend
-from fastnerf.cameras import Cameras
 from fastnerf.config import Config
-from fastnerf.model import Model, Pixels
-from fastnerf.run import Run
-from fastnerf.space import Space
+from fastnerf.core.backend import Backend
+from fastnerf.core.cameras import Cameras
+from fastnerf.core.space import Space
+from fastnerf.models.base import Model, Pixels
+from fastnerf.runs.run import Run
 
 KINDS = ("bounded", "forward", "unbounded")
 CENTRE, RADIUS = torch.tensor([103.0, -48.0, 21.0]).double(), 6.0

@@ -4,10 +4,11 @@ from dataclasses import asdict
 import pytest
 from PIL import Image
 
-from fastnerf import ablation, runs
 from fastnerf.cli import main
 from fastnerf.config import Config
-from fastnerf.errors import UserError
+from fastnerf.core.errors import UserError
+from fastnerf.runs import format as runs
+from fastnerf.training import ablation
 
 TINY = {"steps": 2, "batch_rays": 8, "coarse_samples": 4, "fine_samples": 4, "downscale": 2, "device": "cpu"}
 

@@ -11,9 +11,9 @@ import imageio.v3 as iio
 import numpy as np
 import pytest
 
-from fastnerf import runs
 from fastnerf.cli import main
-from fastnerf.fitting import fit
+from fastnerf.runs import format as runs
+from fastnerf.training.fit import fit
 
 PAPER = {"recipe": "paper", "coarse_samples": 4, "fine_samples": 4}
 

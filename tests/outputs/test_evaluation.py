@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from fastnerf.config import Config
-from fastnerf.errors import UserError
-from fastnerf.evaluation import evaluate
-from fastnerf.run import Run
+from fastnerf.core.errors import UserError
+from fastnerf.outputs.evaluation import evaluate
+from fastnerf.runs.run import Run
 from fastnerf.scenes import load_scene
 from tests.outputs.ball import Field
 from tests.outputs.test_metrics import MeanDifference, offline, stand_in_lpips

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from fastnerf.errors import UserError
-from fastnerf.meshing import mesh
+from fastnerf.core.errors import UserError
+from fastnerf.outputs.meshing import mesh
 from tests.outputs.ball import CENTRE, KINDS, RADIUS, ball, ball_run, colour
 
 trimesh = pytest.importorskip("trimesh")

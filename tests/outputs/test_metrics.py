@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fastnerf import metrics
-from fastnerf.errors import UserError
+from fastnerf.core.errors import UserError
+from fastnerf.outputs import metrics
 
 
 @pytest.fixture

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fastnerf import encoders, paths
-from fastnerf.errors import UserError
-from fastnerf.metrics import to_bytes
-from fastnerf.rendering import render
+from fastnerf.core.errors import UserError
+from fastnerf.outputs import camera_paths, writers
+from fastnerf.outputs.metrics import to_bytes
+from fastnerf.outputs.rendering import render
 from tests.outputs.ball import KINDS, ball_run, true_depth
 
 
@@ -43,7 +43,7 @@ def test_an_odd_sized_video_plays_without_ffmpeg_on_the_path(tmp_path, monkeypat
     assert meta["codec"] == "h264" and meta["pix_fmt"].startswith("yuv420p") and meta["fps"] == 12
     video = iio.imread(tmp_path / "a b.mp4", plugin="FFMPEG")
     assert video.shape == (2, 378, 504, 3)
-    cameras = paths.framed(run.cameras["test"], run.cameras["test"].sizes.new_tensor([503, 377]))
+    cameras = camera_paths.framed(run.cameras["test"], run.cameras["test"].sizes.new_tensor([503, 377]))
     error = np.abs(video[1, :377, :503] - picture(run, cameras, 1))
     assert error.mean() < 1.5 and error[160:200, 200:260].mean() < 4
 
@@ -77,7 +77,7 @@ def test_an_empty_field_has_finite_depth(tmp_path):
 def test_encoders_keep_no_frames(name, tmp_path):
     pytest.importorskip("imageio_ffmpeg")
     frame = np.random.default_rng(0).integers(0, 4, (128, 128, 3), np.uint8) * 80
-    with getattr(encoders, name[2:])(tmp_path / name, 30) as write:
+    with getattr(writers, name[2:])(tmp_path / name, 30) as write:
         write(frame)
         tracemalloc.start()
         for _ in range(60):
@@ -89,7 +89,7 @@ def test_encoders_keep_no_frames(name, tmp_path):
 
 def test_a_saved_path_renders_the_same_views(tmp_path):
     run = ball_run()
-    paths.save(tmp_path / "path.json", run.cameras["test"])
+    camera_paths.save(tmp_path / "path.json", run.cameras["test"])
     render(run, tmp_path / "same", tmp_path / "path.json")
     render(run, tmp_path / "more", str(tmp_path / "path.json"), frames=5)
     expected = picture(run, run.cameras["test"], 1)

@@ -10,9 +10,9 @@ import pytest
 import torch
 from PIL import Image
 
-from fastnerf import paths
-from fastnerf.errors import UserError
-from fastnerf.metrics import to_bytes
+from fastnerf.core.errors import UserError
+from fastnerf.outputs import camera_paths
+from fastnerf.outputs.metrics import to_bytes
 from fastnerf.viewer import serve
 from tests.outputs.ball import ball_run
 from tests.outputs.browser import open_page
@@ -53,7 +53,9 @@ def test_in_a_browser(page, tmp_path):
     run.folder = tmp_path
     page.on("request", lambda request: addresses.append(request.url))
     page.on("websocket", lambda websocket: addresses.append(websocket.url))
-    start = paths.framed(paths.tour(run.space, run.cameras["train"], 1), torch.tensor([WIDTH, HEIGHT]))
+    start = camera_paths.framed(
+        camera_paths.tour(run.space, run.cameras["train"], 1), torch.tensor([WIDTH, HEIGHT])
+    )
     with serve(run, port=0, training=False) as url:
         page.goto(url)
         eventually(lambda: shows(page, run, start, 0))
@@ -68,7 +70,7 @@ def test_in_a_browser(page, tmp_path):
         page.get_by_text("Add keyframe").click()
         page.get_by_text("Save path").click()
         eventually((tmp_path / "path-1.json").exists)
-        path = paths.load(tmp_path / "path-1.json", run.cameras["train"])
+        path = camera_paths.load(tmp_path / "path-1.json", run.cameras["train"])
         assert len(path) == 120
         torch.testing.assert_close(path.poses[0], start.poses[0], atol=0.01, rtol=0)
         eventually(lambda: shows(page, run, path, 119))

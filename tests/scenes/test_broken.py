@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fastnerf.errors import UserError
+from fastnerf.core.errors import UserError
 from fastnerf.scenes import capture, images, load_scene, needs_poses
 from tests.scenes.writers import Shoot, assert_names, assert_refused, edit, noise, opencv, ring, save, whole
 

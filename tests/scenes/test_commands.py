@@ -17,10 +17,10 @@ import pytest
 from PIL import Image, ImageColor
 
 from fastnerf.cli import main
-from fastnerf.download import download
-from fastnerf.errors import UserError
-from fastnerf.inspection import COLOURS
+from fastnerf.core.errors import UserError
+from fastnerf.outputs.inspection import COLOURS
 from fastnerf.scenes import load_scene
+from fastnerf.scenes.download import download
 from tests.scenes.writers import Shoot, assert_is, assert_names, ring, wall
 
 

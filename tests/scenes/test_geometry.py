@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from fastnerf.config import SceneConfig
+from fastnerf.core.space import INNER, Space
 from fastnerf.scenes import builtin, load_scene
-from fastnerf.space import INNER, Space
 from tests.scenes.writers import FOCAL, Shoot, all_rays, assert_refused, edit, look_at, ring, wall
 
 CLEAR, WHITE, BLACK = (0, 0, 0, 0), (255, 255, 255), (0, 0, 0)

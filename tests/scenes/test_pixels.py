@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 from fastnerf.config import SceneConfig
-from fastnerf.errors import UserError
+from fastnerf.core.errors import UserError
 from fastnerf.scenes import builtin, load_scene
 from fastnerf.scenes.images import ImageFile
 from tests.scenes.writers import Shoot, all_rays, edit, noise, on_plain, save, whole

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from fastnerf.config import SceneConfig
+from fastnerf.core.space import Space
 from fastnerf.scenes import load_scene
-from fastnerf.space import Space
 from tests.scenes.writers import all_rays
 
 

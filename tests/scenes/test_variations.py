@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from fastnerf.config import SceneConfig
-from fastnerf.errors import UserError
+from fastnerf.core.errors import UserError
 from fastnerf.scenes import load_scene
 from tests.scenes.writers import (
     FOCAL,

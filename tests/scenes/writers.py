@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from fastnerf.config import SceneConfig
-from fastnerf.errors import UserError
+from fastnerf.core.errors import UserError
 from fastnerf.scenes import load_scene
 
 WIDTH, HEIGHT, FOCAL = 32, 24, 44.0

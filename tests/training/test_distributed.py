@@ -12,7 +12,8 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 import fastnerf
-from fastnerf import distributed, peers, runs
+from fastnerf.core import distributed, peers
+from fastnerf.runs import format as runs
 from tests.training.test_step import trainer
 
 
@@ -93,7 +94,8 @@ def dawdle():
 if __name__ == "__main__":
     from pathlib import Path
 
-    from fastnerf import cli, fitting
+    from fastnerf import cli
+    from fastnerf.training import fit as fitting
 
     if sys.argv[1] == "fit":
         fitting.SAVE_SECONDS = 0

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 
 from fastnerf import load_scene
-from fastnerf.backend import choose
 from fastnerf.config import Config
-from fastnerf.run import Run
+from fastnerf.core.backend import choose
+from fastnerf.runs.run import Run
 from fastnerf.scenes.builtin import write_blender
 from tests.training.test_step import trainer
 

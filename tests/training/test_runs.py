@@ -14,11 +14,14 @@ import pytest
 import torch
 
 import fastnerf
-from fastnerf import UserError, fitting, poses, runs
-from fastnerf.backend import Backend
+from fastnerf import UserError
 from fastnerf.cli import main
-from fastnerf.nerf import FastNerf
-from fastnerf.train import Trainer
+from fastnerf.core.backend import Backend
+from fastnerf.models.nerf import FastNerf
+from fastnerf.runs import format as runs
+from fastnerf.scenes import sfm
+from fastnerf.training import fit as fitting
+from fastnerf.training.loop import Trainer
 
 FAST = {"batch_rays": 32, "device": "cpu"}
 PAPER = FAST | {"recipe": "paper", "coarse_samples": 6, "fine_samples": 4}
@@ -86,7 +89,7 @@ def test_resuming_gives_the_same_model(scene, tmp_path, interrupt, settings, ste
 
 def test_resuming_after_kill_9(scene, tmp_path):
     out = tmp_path / "run"
-    code = "from fastnerf import cli, fitting; fitting.SAVE_SECONDS = 0; cli.main()"
+    code = "from fastnerf import cli; from fastnerf.training import fit; fit.SAVE_SECONDS = 0; cli.main()"
     arguments = ["fit", str(scene), "--out", str(out), "--batch-rays", "32", "--device", "cpu", "--resume"]
     with subprocess.Popen([sys.executable, "-c", code, *arguments, "--steps", "9999"]) as process:
         try:
@@ -235,9 +238,7 @@ def test_saves_follow_the_clock_and_tensorboard_gets_curves_and_previews(scene, 
 
 def test_photos_are_posed_once_and_only_those_photos_resume(scene, tmp_path, monkeypatch):
     posed, photos = [], shutil.copytree(scene / "train", tmp_path / "photos")
-    monkeypatch.setattr(
-        poses, "estimate_poses", lambda source, out: posed.append(shutil.copytree(scene, out))
-    )
+    monkeypatch.setattr(sfm, "estimate_poses", lambda source, out: posed.append(shutil.copytree(scene, out)))
     fastnerf.fit(photos, tmp_path / "run", steps=1, **FAST)
     fastnerf.fit(photos, tmp_path / "run", steps=1, overwrite=True, **FAST)
     moved = shutil.move(tmp_path / "run", tmp_path / "moved")

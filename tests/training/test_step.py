@@ -8,15 +8,15 @@ import torch
 from torch import nn
 
 from fastnerf import load_scene
-from fastnerf.backend import Backend
-from fastnerf.batches import Batches
-from fastnerf.checking import check_kernels
 from fastnerf.config import Config
-from fastnerf.methods import model_class
-from fastnerf.model import Group
-from fastnerf.optim import Optimizer, orthogonalise
-from fastnerf.space import Space
-from fastnerf.train import Trainer
+from fastnerf.core.backend import Backend
+from fastnerf.core.space import Space
+from fastnerf.models.base import Group
+from fastnerf.models.select import model_class
+from fastnerf.training.batches import Batches
+from fastnerf.training.kernel_check import check_kernels
+from fastnerf.training.loop import Trainer
+from fastnerf.training.optim import Optimizer, orthogonalise
 
 CPU = Backend(torch.device("cpu"))
 
@@ -53,7 +53,7 @@ def test_training_through_the_kernels_follows_pytorch(scene, device, settings, s
 
 @pytest.mark.parametrize("fault", [None, "wrong", "no compiler"])
 def test_faulty_kernels_fall_back_to_pytorch_in_one_line(scene, device, monkeypatch, caplog, fault):
-    from fastnerf_kernels import render_triton
+    from fastnerf_kernels.nerf import render_triton
 
     backward = render_triton.field_backward
 

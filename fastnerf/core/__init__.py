@@ -1,0 +1,1 @@
+"""Shared ground: errors, files, devices, processes and geometry."""

@@ -1,5 +1,0 @@
-"""DIVeR: features on voxel corners, one exact integral per voxel crossed, and a tiny decoder."""
-
-from fastnerf.diver.model import Diver
-
-__all__ = ["Diver"]

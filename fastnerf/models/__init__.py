@@ -1,0 +1,1 @@
+"""NeRF and DIVeR, behind one interface."""

@@ -1,0 +1,97 @@
+"""What the trainer and the renderers know of a model: rays in, pixels out, and how to optimise it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from torch import Tensor, nn
+
+from fastnerf.config import Config
+from fastnerf.core.backend import Backend
+from fastnerf.core.space import Rays, Space
+
+
+class Pixels(NamedTuple):
+    rgb: Tensor  # [..., 3]; a model leaves the background out, and a run adds it
+    depth: Tensor  # [...] sum of weight * t, so zero for an empty ray; divide by opacity for a surface's t
+    opacity: Tensor  # [...] sum of the weights
+
+
+class Prediction(NamedTuple):
+    passes: list[Pixels]  # the loss adds up their mean squared errors; the last is the picture
+    penalty: Tensor | float = 0.0  # added to the loss
+
+
+@dataclass(frozen=True)
+class Group:
+    """Parameters that share an update rule."""
+
+    parameters: list[nn.Parameter]
+    rate: float  # at the schedule's peak
+    rule: Literal["adam", "muon"] = "adam"  # Muon takes matrices [..., in, out]
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+
+
+class Model(nn.Module, ABC):
+    """Built on the CPU from its settings alone, then moved to the backend's device."""
+
+    plain = False  # train as the papers do: on uniformly drawn rays, over the scene's own background
+    scale_per_ray = 16.0  # the most that the loss is scaled by for fp16, over the rays in a batch
+    chunk_rays = 32768  # the most rays that one call of `render` should get
+    training_rays: Callable[[int], Iterator[Rays]]  # set for training: chunks of rays at every nth pixel
+    training_pixels: int  # likewise set: how many there are
+
+    def __init__(self, config: Config, space: Space, backend: Backend) -> None:
+        super().__init__()
+        self.config, self.space, self.backend = config, space, backend
+
+    @classmethod
+    @abstractmethod
+    def complete(cls, config: Config, space: Space, backend: Backend, image_size: int) -> Config:
+        """Fill in the budget, batch and whatever else is unset; refuse what the model cannot do."""
+
+    @classmethod
+    @abstractmethod
+    def memory(cls, config: Config, space: Space, backend: Backend) -> int:
+        """An estimate of the bytes that training needs, the images aside."""
+
+    @abstractmethod
+    def render(self, rays: Rays) -> Pixels:
+        """Repeatable pixels, without gradients. Leaves the model and the random state as they are."""
+
+    @abstractmethod
+    def predict(self, rays: Rays, jitter: Tensor) -> Prediction:  # jitter: [R] uniform in [0, 1)
+        """Training's forward pass.
+
+        When fused, it and its backward pass replay as a CUDA graph: shapes are fixed, nothing is read on
+        the host, and whatever changes between steps lives in a tensor that is updated in place.
+        """
+
+    @abstractmethod
+    def density(self, points: Tensor) -> Tensor:  # [N, 3] from `Space.points` -> [N]
+        """Density per unit of model length; zero wherever rendering skips."""
+
+    @abstractmethod
+    def groups(self) -> list[Group]:
+        """The parameters being trained now."""
+
+    @abstractmethod
+    def rate(self, step: int, progress: float) -> float:
+        """The share of its peak learning rate that each group gets, `progress` of the way to the end."""
+
+    def maintain(self, step: int, progress: float) -> bool:
+        """Upkeep before each step, outside the graph; called once more, with progress 1, at the end.
+
+        Says whether it replaced the parameters, which then need a new optimiser and graph.
+        """
+        return False
+
+    def export(self) -> dict[str, Tensor]:
+        """What rendering needs: the model file. Resuming stores `state_dict()`."""
+        return self.state_dict()
+
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        """Take on the result of `export()` or of `state_dict()`."""
+        self.load_state_dict(tensors)

@@ -1,0 +1,289 @@
+"""The DIVeR model, and its passage through the stages of training."""
+
+import logging
+import math
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastnerf.config import Config
+from fastnerf.core import distributed
+from fastnerf.core.backend import Backend
+from fastnerf.core.errors import UserError
+from fastnerf.core.space import Rays, Space
+from fastnerf.models.base import Group, Model, Pixels, Prediction
+from fastnerf.models.diver import recipes
+from fastnerf.models.diver.grid import Grid
+from fastnerf.models.diver.networks import Decoder, Generator
+from fastnerf.models.diver.part import Part, draw, pack, stored, unpack
+from fastnerf_kernels.diver import voxels_torch
+from fastnerf_kernels.diver.decoder_torch import FEATURES
+from fastnerf_kernels.diver.traverse_torch import traverse
+
+log = logging.getLogger(__name__)
+VISIBLE = 0.01  # a cull keeps the voxels that have had more weight than this on some ray
+SPARSITY = 1e-5
+FOG = 0.01  # optical depth of each hit in a new field
+SETTLING = 100  # steps before a stage's weights count toward a cull; after 32, a glass pane lost its top
+# Per square of a grid's side: the rays that a cull must have seen, and the most voxels that it may leave.
+WITNESSES, MOST_VOXELS = 24, 64
+
+# The fast recipe. Its rates and smoothing were chosen on Lego's validation views.
+FEATURE_RATE, GENERATOR_RATE, DECODER_RATE = 0.1, 1e-3, 5e-3
+WARM_UP, HOLD, FLOOR = 20, 0.3, 0.02  # steps in each stage; share of the budget; share of the peak rate
+STOP = 1e-3  # share of its light at which a training ray ends
+# Every few steps each vertex moves toward its neighbours' mean, by this share times that of the rate. As the
+# implicit MLP does, it ties down the features that few rays constrain. With more training pixels for each
+# vertex than FEW_PIXELS it would only blur, so it shrinks in proportion.
+SMOOTHING, SMOOTHING_STEPS, FEW_PIXELS = 0.1, 8, 5
+TANH_RANGE = 4.0  # at these rates features outgrow ±1
+
+
+class Diver(Model):
+    """Trains one grid. Restored from a model file it only renders, and may hold several."""
+
+    scale_per_ray = 512.0  # at NeRF's scale, the sparsity term's gradient would round to zero in fp16
+    features: nn.Parameter | None  # [P, FEATURES] before any tanh; None while the generator makes them
+    generator: Generator | None
+    voxels: Tensor  # the grid's positions, as a buffer
+    peaks: Tensor  # [V] each voxel's largest weight since the step `watched`
+
+    def __init__(self, config: Config, space: Space, backend: Backend) -> None:
+        super().__init__(config, space, backend)
+        self.plain = config.recipe == "paper"
+        self.range = 1.0 if self.plain or not config.quantize else TANH_RANGE
+        self.chunk_rays = 8192 if not backend.gpu else 1 << 20 if backend.fused else 1 << 16
+        self.stages = recipes.stages(config)
+        self.stage, self.began, self.watched = 0, 0, -1  # the stage's index and first step; -1 is not yet
+        self._parts: list[Part] | None = None
+        self._start(self._grid(torch.ones(self._shape()).nonzero()))
+
+    @classmethod
+    def complete(cls, config: Config, space: Space, backend: Backend, image_size: int) -> Config:
+        if space.kind != "bounded":
+            kind = "forward-facing" if space.kind == "forward" else space.kind
+            raise UserError(
+                f"DIVeR needs a bounded scene, and this one is {kind}. Give the corners of the part to model "
+                "with --box, or use --method nerf."
+            )
+        paper = config.recipe == "paper"
+        if config.steps is None and config.seconds is None:
+            budget = 170 if backend.gpu else 300
+            config = (
+                replace(config, steps=200_000) if paper and backend.gpu else replace(config, seconds=budget)
+            )
+        config = replace(config, batch_rays=config.batch_rays or recipes.default_batch(config, backend.gpu))
+        return replace(config, grid=config.grid or recipes.default_grid(config, image_size, backend.gpu))
+
+    @classmethod
+    def memory(cls, config: Config, space: Space, backend: Backend) -> int:
+        assert config.grid and config.batch_rays
+        shape = recipes.grid_shape(config, space, 1)
+        voxels = min(math.prod(shape), MOST_VOXELS * config.grid**2)
+        # Features, their gradient and Adam's two moments, as much again in passing, and the look-up tables.
+        field = voxels * (8 * 4 * FEATURES + 64) + 12 * math.prod(shape)
+        # The kernels reserve a record for every possible hit; PyTorch holds activations for the real ones.
+        hits = config.batch_rays * (80 * sum(shape) if backend.fused else 300 * config.grid)
+        implicit = recipes.has_implicit(config)
+        return field + hits + implicit * min(voxels, Generator.CHUNK) * Generator.WIDTH * Generator.DEPTH * 6
+
+    @property
+    def parts(self) -> list[Part]:
+        """The model as its file holds it, so that it draws the same before and after saving."""
+        if self._parts is None:
+            with torch.no_grad():
+                features = stored(self._features(), self.config.quantize)
+                decoder = self.decoder.packed(self.range)
+            random = self.config.integrator == "random"
+            self._parts = [Part(self.grid, features, decoder, None, random, self.backend)]
+        return self._parts
+
+    def render(self, rays: Rays) -> Pixels:
+        sums = draw(self.parts, rays)
+        return Pixels(sums[:, :3], sums[:, 3], sums[:, 4])
+
+    def density(self, points: Tensor) -> Tensor:
+        return torch.stack([part.density(points) for part in self.parts]).sum(dim=0)
+
+    def predict(self, rays: Rays, jitter: Tensor) -> Prediction:
+        sums = self._march(self._features(rays), rays, jitter)
+        distributed.maximum_(self.peaks)
+        # The released code averages over as many hits a ray as the longest ray has.
+        penalty = SPARSITY * sums.sparsity.mean() / sums.hits.max().clamp(min=1)
+        return Prediction([Pixels(sums.rgb, sums.depth, sums.opacity)], penalty)
+
+    def groups(self) -> list[Group]:
+        if self.plain:
+            return [Group(list(self.parameters()), 5e-4 if self.stage else 1e-3)]
+        matrices = [x for x in self.decoder.parameters() if x.dim() == 2 and len(x) > 3]  # not the heads
+        others = [x for x in self.decoder.parameters() if not any(x is matrix for matrix in matrices)]
+        source = self.generator.parameters() if self.generator else self.parameters(recurse=False)
+        rate = GENERATOR_RATE if self.generator else FEATURE_RATE
+        return [
+            # A vertex's gradient is a mean over rays that nearly all miss it, and would drown in 1e-8.
+            Group(list(source), rate, betas=(0.9, 0.99), eps=1e-15),
+            Group(matrices, DECODER_RATE, "muon", betas=(0.95, 0.99)),
+            Group(others, DECODER_RATE, betas=(0.9, 0.99), eps=1e-15),
+        ]
+
+    def rate(self, step: int, progress: float) -> float:
+        if self.plain:
+            return 1
+        return min(1, (step - self.began + 1) / WARM_UP) * min(1, max(FLOOR, (1 - progress) / (1 - HOLD)))
+
+    @torch.no_grad()
+    def maintain(self, step: int, progress: float) -> bool:
+        """Stages end on schedule, but never before their cull has its evidence."""
+        assert self.config.batch_rays
+        self._parts = None
+        start, end = self.stages[self.stage - 1].end if self.stage else 0, self.stages[self.stage].end
+        if self.watched < 0 and step >= self.began + SETTLING and progress >= (start + end) / 2:
+            self.watched = step
+            self.peaks.zero_()
+        seen = (step - self.watched) * self.config.batch_rays
+        if progress >= 1 and self.stages[self.stage].coarseness > 1:
+            log.warning(
+                "The budget ran out on a grid of %d, short of %d.", max(self._shape()), self.config.grid
+            )
+        if self.watched >= 0 and progress >= end and (self.plain or seen >= self._witnesses()):
+            self._cull(step, advance=progress < 1)
+            return True
+        if self.features is not None and not self.plain and step % SMOOTHING_STEPS == 1:
+            around = F.embedding_bag(self.grid.neighbours, self.features.detach(), mode="mean")
+            need = min(1, FEW_PIXELS * len(self.features) / self.training_pixels)
+            self.features.lerp_(around, SMOOTHING * need * self.rate(step, progress))
+        return False
+
+    def export(self) -> dict[str, Tensor]:
+        return pack(self.parts)
+
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        if "_extra_state" in tensors:
+            self.set_extra_state(tensors["_extra_state"])
+            self._start(self._grid(tensors["voxels"]))
+            self.load_state_dict(tensors)
+        else:
+            self._parts = unpack(tensors, self.backend)
+            del self.grid, self.features, self.generator, self.decoder
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor([self.stage, self.began, self.watched])
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.stage, self.began, self.watched = state.tolist()
+
+    @property
+    def implicit(self) -> bool:
+        return self.stages[self.stage].features == "implicit"
+
+    def _shape(self) -> list[int]:
+        return recipes.grid_shape(self.config, self.space, self.stages[self.stage].coarseness)
+
+    def _witnesses(self) -> int:
+        return WITNESSES * max(self._shape()) ** 2
+
+    def _grid(self, positions: Tensor) -> Grid:
+        scale = recipes.voxels_per_length(self.config, self.space) / self.stages[self.stage].coarseness
+        device = self.backend.device
+        return Grid(positions.to(device), torch.tensor([*self.space.lower, scale], device=device))
+
+    def _adopt(self, grid: Grid, features: Tensor | None) -> None:
+        self.grid, self._parts = grid, None
+        self.register_buffer("voxels", grid.positions)
+        self.register_buffer("peaks", torch.zeros(len(grid), device=self.backend.device))
+        self.features = None if features is None else nn.Parameter(features)
+
+    def _start(self, grid: Grid) -> None:
+        """Begin the present stage from nothing. The CPU's generator makes it alike on every device."""
+        device, vertices = self.backend.device, len(grid.vertices)
+        self._adopt(grid, None if self.implicit else 0.01 * torch.randn(vertices, FEATURES).to(device))
+        # A coarse stage that only finds the voxels has the wide decoder, as in the paper.
+        scout = self.stage == 0 and self.stages[1].features != "inherited"
+        self.decoder = Decoder(64 if scout or self.config.method == "diver64" else 32).to(device)
+        self.generator = Generator().to(device) if self.implicit else None
+        with torch.no_grad():
+            self.decoder.start_at(FOG, self._raw_features(slice(None, None, 1 + vertices // 1024)))
+
+    def _raw_features(self, rows: Tensor | slice = slice(None)) -> Tensor:
+        if self.features is not None:
+            return self.features[rows]
+        assert self.generator
+        return self.generator(2 * self.grid.vertices[rows] / (max(self._shape()) + 1) - 1, self.backend.dtype)
+
+    def _features(self, rays: Rays | None = None) -> Tensor:  # [P, FEATURES]
+        """In units of `range`. Where shapes are free to change, those that no ray touches may be zero."""
+        if self.features is not None:
+            features: Tensor = self.features
+        elif rays is None or self.backend.fused:
+            features = self._raw_features()
+        else:
+            voxel = traverse(self.grid.voxels, rays.origins, rays.directions).voxel
+            rows = self.grid.voxels.corners[voxel].unique().long()
+            features = self.peaks.new_zeros(len(self.grid.vertices), FEATURES)
+            features = features.index_copy(0, rows, self._raw_features(rows))
+        return (features / self.range).tanh_() if self.config.quantize else features
+
+    def _march(self, features: Tensor, rays: Rays, jitter: Tensor) -> voxels_torch.Sums:
+        query = voxels_torch.Query(
+            self.grid.voxels,
+            features,
+            self.decoder.packed(self.range),
+            *rays,
+            dtype=self.backend.dtype,
+            stop=-1 if self.plain else STOP,
+            jitter=jitter if self.config.integrator == "random" else None,
+            # At fast rates, pulling empty voxels up to zero makes them flicker, and so survive the culls.
+            rectified=not self.plain,
+        )
+        return self.backend.op(voxels_torch.march)(query, self.peaks)
+
+    def _survey(self, step: int) -> None:
+        """The paper's evidence for a cull: the training rays anew, though no more than the stage has used."""
+        assert self.config.batch_rays
+        wanted = max((step - self.began) * self.config.batch_rays, self._witnesses())
+        features = self._features()
+        self.peaks.zero_()
+        for index, rays in enumerate(self.training_rays(max(math.isqrt(self.training_pixels // wanted), 1))):
+            if index % distributed.size() == distributed.rank():
+                self._march(features, rays, torch.full_like(rays.origins[:, 0], 0.5))
+        distributed.maximum_(self.peaks)
+
+    def _cull(self, step: int, advance: bool) -> None:
+        """Drop the voxels that nothing saw, and perhaps go on to the next stage."""
+        if self.plain:
+            self._survey(step)
+        ended, following = self.stages[self.stage], self.stages[self.stage + advance]
+        old, factor = self.grid, ended.coarseness // following.coarseness
+        afresh = advance and following.features != "inherited"
+        features = None if afresh or following.features == "implicit" else self._raw_features()
+        # The coarsest grid misses thin parts, so the next keeps a margin.
+        peaks = old.around(self.peaks, "amax") if factor > 1 and following.coarseness > 1 else self.peaks
+        self.stage, self.began, self.watched = self.stage + advance, step, -1
+        grid = old.split(
+            _visible(peaks, MOST_VOXELS * max(self._shape()) ** 2 // factor**3), factor, self._shape()
+        )
+        if afresh:
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(self.config.seed + self.stage)
+                self._start(grid)
+        elif features is None:
+            self._adopt(grid, None)
+        else:
+            self._adopt(grid, grid.inherit(old, features, factor))
+            self.generator = None
+            self.decoder.thin(factor)
+
+
+def _visible(peaks: Tensor, most: int) -> Tensor:  # [V] -> [V] bool
+    """The voxels to keep: never none, and never more than `most`."""
+    kept = peaks > VISIBLE
+    if not kept.any():
+        kept = ~kept
+    if kept.sum() > most:
+        log.warning(
+            "The scene fills much of its box: keeping the %d most visible of %d voxels.", most, kept.sum()
+        )
+        kept[peaks.argsort(descending=True, stable=True)[most:]] = False
+    return kept

@@ -1,0 +1,87 @@
+"""DIVeR's two networks: the decoder, and the MLP that generates features in the implicit stage."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from fastnerf_kernels.diver.decoder_torch import CODE, FEATURES, NARROW, raw_density, trunk
+
+
+class Decoder(nn.Module):
+    """The paper's layers, 32 or 64 wide."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.first = nn.Linear(FEATURES, width)
+        self.second = nn.Linear(width, width) if width == NARROW else None
+        self.density = nn.Linear(width, 1)
+        self.feature = nn.Linear(width, width)
+        self.view = nn.Linear(width + CODE, width)
+        self.colour = nn.Linear(width, 3)
+
+    @torch.no_grad()
+    def start_at(self, tau: float, features: Tensor) -> None:  # [N, FEATURES]
+        """Give these features a mean optical depth. A ReLU that starts negative everywhere never learns."""
+        packed = self.packed()
+        self.density.bias.add_(tau - raw_density(trunk(features, packed), packed).mean())
+
+    @torch.no_grad()
+    def thin(self, factor: float) -> None:
+        """Divide each hit's optical depth, for when a ray makes so many times more hits."""
+        self.density.weight.div_(factor)
+        self.density.bias.div_(factor)
+
+    def packed(self, unit: float = 1.0) -> Tensor:
+        """The kernels' matrix, for features given in `unit`s. `feature` is linear, and folds into `view`."""
+        width = self.first.out_features
+        mix, view = self.view.weight.split([width, CODE], dim=1)
+        view_bias = mix @ self.feature.bias + self.view.bias
+        rows = [
+            unit * self.first.weight.T,
+            view.T,
+            F.pad(view_bias[None], (0, 0, 0, 31 - CODE)),
+            self.colour.weight,
+            self.density.weight,
+            self.first.bias[None],
+            self.second.bias[None] if self.second else torch.zeros_like(self.density.weight),
+            F.pad(torch.cat([self.colour.bias, self.density.bias]), (0, width - 4))[None],
+            (mix @ self.feature.weight).T,
+        ]
+        return torch.cat([*rows, self.second.weight.T] if self.second else rows)
+
+
+class Generator(nn.Module):
+    """Features as a function of position, which makes neighbours' alike."""
+
+    OCTAVES, WIDTH, DEPTH, SKIP = 10, 512, 8, 4
+    CHUNK = 1 << 17  # vertices whose activations are held at once; the backward pass recomputes them
+
+    def __init__(self) -> None:
+        super().__init__()
+        code = 3 + 6 * self.OCTAVES
+        inputs = [code] + [self.WIDTH + code * (index == self.SKIP) for index in range(1, self.DEPTH)]
+        self.layers = nn.ModuleList(nn.Linear(size, self.WIDTH) for size in inputs)
+        self.output = nn.Linear(self.WIDTH, FEATURES)
+
+    def forward(self, points: Tensor, dtype: torch.dtype) -> Tensor:  # [P, 3] in ±1 -> [P, FEATURES]
+        if len(points) <= self.CHUNK:
+            return self._chunk(points, dtype)
+        return torch.cat(
+            [
+                checkpoint(self._chunk, chunk, dtype, use_reentrant=False, preserve_rng_state=False)
+                for chunk in points.split(self.CHUNK)
+            ]
+        )
+
+    def _chunk(self, points: Tensor, dtype: torch.dtype) -> Tensor:
+        octaves = math.pi * torch.arange(self.OCTAVES, device=points.device).exp2()
+        angles = (points[:, None] * octaves[:, None]).flatten(1)
+        hidden = code = torch.cat([points, angles.sin(), angles.cos()], dim=1).to(dtype)
+        for index, layer in enumerate([*self.layers, self.output]):
+            hidden = torch.cat([hidden, code], dim=1) if index == self.SKIP else hidden
+            hidden = F.linear(hidden, layer.weight.to(dtype), layer.bias.to(dtype))
+            hidden = hidden if layer is self.output else hidden.relu_()
+        return hidden.float()

@@ -1,0 +1,112 @@
+"""A finished DIVeR field, as it is stored and drawn. A composed scene has several."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastnerf.core.backend import Backend
+from fastnerf.core.space import Rays
+from fastnerf.models.diver.grid import Grid
+from fastnerf_kernels.diver import voxels_torch
+from fastnerf_kernels.diver.decoder_torch import FEATURES, SHAPES, fold_features, raw_density, trunk
+from fastnerf_kernels.diver.voxels_torch import Hits, Query
+
+STOP = 0.002  # share of its light at which a drawn ray ends: half a level of an 8-bit picture
+MEAN_CHORD = 2 / 3  # of a unit cube
+MERGED_RAYS = 16384  # a GPU reserves room for every hit that they could make
+
+
+def stored(features: Tensor, quantize: bool) -> Tensor:
+    """Features as bytes, if they lie in ±1, or else as halves."""
+    return (127.5 * (features + 1)).round().byte() if quantize else features.half()
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    grid: Grid
+    features: Tensor  # [P, 32] from `stored`
+    decoder: Tensor  # packed
+    placement: Tensor | None  # [3, 4] float32 similarity from the model's coordinates to the grid's
+    random: bool  # whether it was trained with the random integrator
+    backend: Backend
+
+    def values(self) -> Tensor:  # [P, 32] float32
+        return self.features / 127.5 - 1 if self.features.dtype == torch.uint8 else self.features.float()
+
+    @cached_property
+    def _folded(self) -> tuple[Tensor, Tensor]:
+        """Features and decoder, ready to draw."""
+        dtype = torch.float16 if self.backend.fused else torch.float32
+        return fold_features(self.values(), self.decoder).to(dtype), self.decoder.to(dtype)
+
+    def local(self, points: Tensor) -> Tensor:  # [N, 3] in the model's coordinates -> in the grid's
+        return points if self.placement is None else points @ self.placement[:, :3].T + self.placement[:, 3]
+
+    def query(self, rays: Rays) -> Query:
+        """Directions are scaled with the grid, so `t` is unchanged."""
+        if self.placement is not None:
+            directions = rays.directions @ self.placement[:, :3].T
+            rays = Rays(self.local(rays.origins), directions, F.normalize(directions, dim=1))
+        # Noise that a ray's own direction seeds makes a picture repeatable, however it is cut into chunks.
+        jitter = (rays.views.view(torch.int32).sum(dim=1) % 4093) / 4093 if self.random else None
+        return Query(self.grid.voxels, *self._folded, *rays, self.backend.dtype, STOP, jitter)
+
+    def density(self, points: Tensor) -> Tensor:  # [N, 3] -> [N]
+        """A hit's optical depth ignores its length, so it is spread over the mean chord."""
+        frame = self.grid.frame
+        points = (self.local(points) - frame[:3]) * frame[3]
+        voxel = self.grid.find(points.floor().int())
+        inside = voxel >= 0
+        features = self.grid.interpolate(self._folded[0], voxel[inside], points[inside] % 1).float()
+        tau = raw_density(trunk(features, self.decoder, folded=True), self.decoder).relu()
+        scale = frame[3] if self.placement is None else frame[3] * self.placement[0, :3].norm()
+        return torch.zeros_like(points[:, 0]).masked_scatter_(inside, tau * scale / MEAN_CHORD)
+
+
+def pack(parts: list[Part]) -> dict[str, Tensor]:
+    """The tensors of a model file."""
+    tensors: dict[str, Tensor] = {}
+    for index, part in enumerate(parts):
+        own = {
+            "voxels": part.grid.positions.short(),
+            "frame": part.grid.frame,
+            "features": part.features,
+            "decoder": part.decoder,
+            "placement": part.placement,
+            "random": torch.tensor(part.random),
+        }
+        tensors |= {f"{index}.{name}": tensor for name, tensor in own.items() if tensor is not None}
+    return tensors
+
+
+def unpack(tensors: dict[str, Tensor], backend: Backend) -> list[Part]:
+    tensors, parts = {name: tensor.to(backend.device) for name, tensor in tensors.items()}, []
+    for index in range(1 + max(int(name.partition(".")[0]) for name in tensors)):
+        voxels, frame, features, decoder, random = (
+            tensors[f"{index}.{name}"] for name in ("voxels", "frame", "features", "decoder", "random")
+        )
+        grid = Grid(voxels, frame)
+        if features.shape != (len(grid.vertices), FEATURES) or decoder.shape not in SHAPES:
+            raise ValueError(
+                f"part {index} has tensors of the wrong shape"
+            )  # a kernel would read past their ends
+        parts.append(Part(grid, features, decoder, tensors.get(f"{index}.placement"), bool(random), backend))
+    return parts
+
+
+def draw(parts: list[Part], rays: Rays) -> Tensor:  # [R, 5] colour, depth, opacity
+    """One part takes one launch. The hits of several are merged by depth, so they may overlap."""
+    backend = parts[0].backend
+    if len(parts) == 1:
+        return backend.op(voxels_torch.draw)(parts[0].query(rays))
+    sums = []
+    for chunk in map(Rays._make, zip(*(x.split(MERGED_RAYS) for x in rays))):
+        found = [backend.op(voxels_torch.hits)(part.query(chunk)) for part in parts]
+        hits = Hits(*map(torch.cat, zip(*found)))
+        # Depths are positive, so their bits sort as they do.
+        order = (hits.ray << 32 | hits.depth.view(torch.int32)).argsort(stable=True)
+        sums.append(voxels_torch.composite(Hits(*(x[order] for x in hits)), len(chunk.origins))[0])
+    return torch.cat(sums)

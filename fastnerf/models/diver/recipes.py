@@ -1,0 +1,63 @@
+"""The stages of each recipe, and the grids that they run on. Every stage ends with a cull."""
+
+import math
+from typing import Literal, NamedTuple
+
+from fastnerf.config import Config
+from fastnerf.core.space import Space
+
+
+class Stage(NamedTuple):
+    end: float  # share of the budget
+    coarseness: int  # voxel size, in the final grid's
+    # Noise and a new decoder, a new MLP and decoder, or what the stage before left.
+    features: Literal["new", "implicit", "inherited"] = "inherited"
+
+
+FAST = (Stage(0.05, 4, "new"), Stage(0.15, 2), Stage(0.3, 1), Stage(0.6, 1), Stage(1, 1))
+COARSE = Stage(0.1, 4, "new")
+
+
+def stages(config: Config) -> tuple[Stage, ...]:
+    if config.features == "implicit":
+        return COARSE, Stage(1, 1, "implicit")
+    if config.recipe == "fast":
+        return FAST
+    if config.features == "explicit":
+        return COARSE, Stage(1, 1, "new")
+    return COARSE, Stage(0.6, 1, "implicit"), Stage(1, 1)
+
+
+def has_implicit(config: Config) -> bool:
+    return any(stage.features == "implicit" for stage in stages(config))
+
+
+def default_batch(config: Config, gpu: bool) -> int:
+    if gpu:
+        return 8192 if config.recipe == "paper" else 32768
+    if has_implicit(config):
+        return 256  # the MLP runs for every vertex that a batch touches
+    return 2048 if (config.seconds or math.inf) < 200 else 4096  # a short run needs its steps
+
+
+def default_grid(config: Config, image_size: int, gpu: bool) -> int:
+    """The paper's 256 at 800 pixels. A small image still has many views to fill a fine grid from."""
+    assert config.batch_rays
+    grid = min(image_size, 256 * (image_size / 800) ** 0.27, 320)
+    if (
+        not gpu
+    ):  # 300 s, about 16 million rays, fill a grid of 176; a grid left half trained loses to a coarser one
+        share = min((config.seconds or math.inf) / 300, (config.steps or math.inf) * config.batch_rays / 16e6)
+        grid = min(grid, 176 * share ** (1 / 3))
+    return max(8 * round(grid / 8), 16)
+
+
+def voxels_per_length(config: Config, space: Space) -> float:
+    assert config.grid, "call Diver.complete first"
+    return config.grid / max(high - low for low, high in zip(space.lower, space.upper))
+
+
+def grid_shape(config: Config, space: Space, coarseness: int) -> list[int]:
+    """Voxels are cubes, so the last along an axis may stick out of the box."""
+    scale = voxels_per_length(config, space) / coarseness
+    return [math.ceil((high - low) * scale * (1 - 1e-9)) for low, high in zip(space.lower, space.upper)]

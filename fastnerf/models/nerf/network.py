@@ -1,0 +1,63 @@
+"""The parameters of NeRF's MLP."""
+
+import torch
+from torch import Tensor, nn
+
+from fastnerf.config import Config
+from fastnerf.core.backend import Backend
+from fastnerf.core.space import INNER, Space
+from fastnerf_kernels.nerf.field_torch import DEPTH, SKIP, VIEW_WIDTH, WIDTH, Field
+
+Layers = dict[str, tuple[Tensor, Tensor]]  # weight [in, out] and bias, by name
+TRUNK = [str(layer) for layer in range(DEPTH)]
+
+
+class Network(nn.Module):
+    def __init__(self, config: Config, space: Space, smooth: bool, density_bias: float) -> None:
+        super().__init__()
+        self.smooth, self.radius = smooth, INNER if space.kind == "unbounded" else 0.0
+        positions, directions = 3 + 6 * config.pos_freqs, 3 + 6 * config.dir_freqs
+        shapes = dict.fromkeys(TRUNK, (WIDTH, WIDTH)) | {"0": (positions, WIDTH)}
+        shapes[str(SKIP)] = (positions + WIDTH, WIDTH)
+        if config.view_dirs:
+            shapes |= {"density": (WIDTH, 1), "feature": (WIDTH, WIDTH)}
+            shapes |= {"view": (WIDTH + directions, VIEW_WIDTH), "colour": (VIEW_WIDTH, 3)}
+        else:
+            shapes["output"] = (WIDTH, 4)
+        self.weights, self.biases = nn.ParameterDict(), nn.ParameterDict()
+        for name, shape in shapes.items():
+            self.weights[name] = nn.init.xavier_uniform_(torch.empty(shape))
+            self.biases[name] = torch.zeros(shape[1])
+        self.biases["density" if config.view_dirs else "output"].data[-1] = density_bias
+
+    def layers(self) -> Layers:
+        return {name: (weight, self.biases[name]) for name, weight in self.weights.items()}
+
+    def load_layers(self, layers: Layers) -> None:
+        kinds = enumerate(("weights", "biases"))
+        self.load_state_dict(
+            {f"{kind}.{name}": pair[i] for i, kind in kinds for name, pair in layers.items()}
+        )
+
+    def field(self) -> Field:
+        """The feature layer has no activation, so it folds into the view layer and saves 11% of the work."""
+        layers = self.layers()
+        if "view" in layers:
+            (feature, feature_bias), (view, view_bias) = layers["feature"], layers["view"]
+            of_feature, of_direction = view.split([WIDTH, len(view) - WIDTH])
+            folded = torch.cat([feature @ of_feature, of_direction]), view_bias + feature_bias @ of_feature
+            heads = [layers["density"], folded, layers["colour"]]
+        else:
+            heads = [layers["output"]]
+        weights, biases = zip(*[layers[name] for name in TRUNK], *heads)
+        return Field(weights, biases, self.smooth, self.radius)
+
+
+def density_noise(space: Space, t: Tensor) -> Tensor | None:
+    """The paper trains forward-facing photographs with unit noise on the raw density."""
+    return torch.randn_like(t) if space.kind == "forward" else None
+
+
+def step_memory(samples: int, backend: Backend) -> int:
+    """Bytes for a step over this many [R, S] slots: one chunk of activations, and tensors for each slot."""
+    return (1_600_000_000 if backend.gpu else 300_000_000) + 120 * samples

@@ -1,0 +1,1 @@
+"""A trained scene, and the folder that stores it."""

@@ -1,0 +1,1 @@
+"""From a scene to a trained run: the loop, and what surrounds it."""

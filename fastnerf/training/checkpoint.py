@@ -1,0 +1,56 @@
+"""Saving a trainer into its run folder, and carrying on from there."""
+
+from pathlib import Path
+
+from fastnerf.core.errors import UserError
+from fastnerf.core.files import atomic
+from fastnerf.models.base import Model
+from fastnerf.runs import format as runs
+from fastnerf.runs.format import MODEL, PREVIEW, RESUME, Position
+from fastnerf.runs.run import Run
+from fastnerf.scenes import Scene
+from fastnerf.training.loop import Trainer
+
+
+class Saver:
+    def __init__(self, run: Run, trainer: Trainer) -> None:
+        assert run.folder
+        self.run, self.trainer, self.folder = run, trainer, run.folder
+        self.replacing = trainer.step == 0 and any((self.folder / name).exists() for name in (MODEL, RESUME))
+
+    def begin(self) -> None:
+        """Describe the run, unless an earlier one still stands here: that goes only at the first save."""
+        if not self.replacing:
+            runs.write_manifest(self.folder, self.run)
+
+    def save(self, finished: bool) -> None:
+        trainer, model = self.trainer, self.trainer.model
+        if not all(parameter.isfinite().all() for parameter in model.parameters()):
+            raise UserError(
+                f"Training diverged by step {trainer.step}. Earlier saves are kept. Try --precision fp32."
+            )
+        position = Position(trainer.step, trainer.seconds, finished)
+        # The resume file holds the model too, so that it is whole whenever the process dies.
+        state = {f"model.{name}": tensor for name, tensor in model.state_dict().items()} | trainer.tensors()
+        with atomic(self.folder / MODEL) as model_file, atomic(self.folder / RESUME) as resume_file:
+            resume_file.write_bytes(runs.serialize(state, position))
+            model_file.write_bytes(runs.serialize(model.export(), position))
+            if self.replacing:
+                for name in (MODEL, RESUME, PREVIEW):
+                    (self.folder / name).unlink(missing_ok=True)
+                self.replacing = False
+                self.begin()
+
+
+def restore(folder: Path, model: Model, scene: Scene) -> tuple[Trainer, bool]:
+    """The trainer as it was saved, and whether it has nothing left to do."""
+    tensors, position = runs.read_tensors(folder / RESUME)
+    with runs.reading(folder / RESUME):
+        model.restore(runs.section(tensors, "model"))
+    trainer = Trainer(model.to(model.backend.device), scene)
+    with runs.reading(folder / RESUME):
+        for name, tensor in trainer.tensors().items():
+            tensor.copy_(tensors[name])
+    trainer.step, trainer.seconds = position.step, position.seconds
+    trainer.optimizer.scale.clamp_(max=trainer.optimizer.max_scale)  # the precision may have changed
+    return trainer, position.finished and trainer.progress >= 1

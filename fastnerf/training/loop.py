@@ -1,0 +1,94 @@
+"""The training step and the loop round it. Saving, logging and stopping belong to the caller."""
+
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from fastnerf.core import distributed
+from fastnerf.models.base import Group, Model
+from fastnerf.scenes import Scene
+from fastnerf.training.batches import Batch, Batches
+from fastnerf.training.cuda_graph import Graphed
+from fastnerf.training.optim import Optimizer
+
+EXPOSURE_RATE = 1e-2  # at a tenth of this, view dependence takes up the drift first
+
+
+class Trainer:
+    def __init__(self, model: Model, scene: Scene) -> None:
+        assert model.config.batch_rays, "call Model.complete first"
+        self.model, self.config, device = model, model.config, model.backend.device
+        self.batches = Batches(scene, model.config.batch_rays, model.plain, device)
+        model.training_rays = partial(self.batches.all_rays, chunk=model.chunk_rays)
+        model.training_pixels = len(self.batches.pixels)
+        # Each photo of a walk-around has its own log gain, so that exposure drift is not learnt as fog.
+        views = len(scene.splits["train"]) if scene.space.kind == "unbounded" else 0
+        self.exposure = nn.Parameter(torch.zeros(views, 3, device=device))
+        self.error = torch.zeros((), device=device)  # running mean squared error
+        self.step, self.seconds = 0, 0.0
+        self.optimizer = self._optimizer()
+        self.graph: Graphed | None = None
+
+    @property
+    def progress(self) -> float:
+        steps, seconds = self.config.steps, self.config.seconds
+        return min(1, max(self.step / steps if steps else 0, self.seconds / seconds if seconds else 0))
+
+    def loss(self, batch: Batch) -> Tensor:
+        passes, loss = self.model.predict(batch.rays, batch.jitter)
+        for pixels in passes:
+            rgb = pixels.rgb
+            if len(self.exposure):
+                rgb = rgb * (self.exposure - self.exposure.mean(dim=0)).index_select(0, batch.view).exp()
+            error = (rgb + (1 - pixels.opacity[:, None]) * batch.background - batch.rgb).square().mean(dim=1)
+            loss = loss + (batch.used * error).mean()
+        self.error.lerp_(self.batches.report(batch, error.detach()), torch.where(self.error > 0, 0.1, 1.0))
+        return torch.as_tensor(loss)
+
+    def train(self, lock: AbstractContextManager | None = None) -> Iterator[None]:
+        """Take steps until the budget is spent, each under `lock`, yielding after each."""
+        start = time.perf_counter() - self.seconds
+        while self.progress < 1:
+            with lock or nullcontext():
+                # The random state follows from the seed and step alone, so resuming restores it exactly.
+                self.model.backend.generator.manual_seed(self.config.seed * 2654435761 + self.step)
+                self._maintain(self.progress)
+                if self.step % 16 == 0:
+                    self.batches.reweigh(early=self.step < 500 and self.progress < 0.1)
+                self.optimizer.set_rate(self.model.rate(self.step, self.progress))
+                self._advance()
+            self.step += 1
+            self.seconds = distributed.latest(time.perf_counter() - start)
+            yield
+
+    def finish(self) -> None:
+        self._maintain(1.0)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The live state beside the model's, by name."""
+        named = {"exposure": self.exposure.data, "error": self.error}
+        named |= {f"optimizer.{name}": tensor for name, tensor in self.optimizer.tensors().items()}
+        return named | {f"batches.{name}": tensor for name, tensor in self.batches.tensors().items()}
+
+    def _advance(self) -> None:
+        def step() -> None:
+            self.optimizer.step(self.loss(self.batches.draw()))
+
+        if self.model.backend.gpu and self.model.backend.fused:
+            self.graph = self.graph or Graphed(step)
+        (self.graph or step)()
+
+    def _maintain(self, progress: float) -> None:
+        if self.model.maintain(self.step, progress):
+            self.graph = None
+            skipped, self.optimizer = self.optimizer.skipped, self._optimizer()
+            self.optimizer.skipped += skipped
+
+    def _optimizer(self) -> Optimizer:
+        exposure = [Group([self.exposure], EXPOSURE_RATE)] if len(self.exposure) else []
+        scale = self.model.scale_per_ray * self.batches.size
+        return Optimizer(self.model.groups() + exposure, self.model.backend, scale)

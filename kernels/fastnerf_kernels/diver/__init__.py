@@ -1,0 +1,1 @@
+"""DIVeR: traversal, the decoder, and rendering through both."""

@@ -1,0 +1,112 @@
+"""Exact traversal, as device functions over a tile of rays.
+
+Each axis is mirrored so that the ray ascends it, and is described by a tuple (start, speed, pace, size,
+mirrored) in voxel units, where pace is 1 / speed. A ray's place is a tuple (i, j, k, t): integer indices,
+and the `t` at which it came into that cell.
+"""
+
+import triton
+import triton.language as tl
+
+from fastnerf_kernels.diver import traverse_torch
+
+SHORTEST = tl.constexpr(traverse_torch.SHORTEST)
+PARALLEL = tl.constexpr(traverse_torch.PARALLEL)
+
+
+@triton.jit
+def load_axis(
+    origins_ptr: tl.tensor,
+    directions_ptr: tl.tensor,
+    frame_ptr: tl.tensor,
+    ray: tl.tensor,
+    size: tl.tensor,
+    AXIS: tl.constexpr,
+) -> tuple:
+    scale = tl.load(frame_ptr + 3)
+    origin = (tl.load(origins_ptr + 3 * ray + AXIS) - tl.load(frame_ptr + AXIS)) * scale
+    direction = tl.load(directions_ptr + 3 * ray + AXIS) * scale
+    mirrored = direction < 0
+    speed = tl.maximum(tl.abs(direction), PARALLEL)
+    return tl.where(mirrored, size - origin, origin), speed, 1 / speed, tl.cast(size, tl.int32), mirrored
+
+
+@triton.jit
+def _crossing(axis: tl.tuple, plane: tl.tensor) -> tl.tensor:
+    return (plane - axis[0]) * axis[2]
+
+
+@triton.jit
+def _index(axis: tl.tuple, t: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum((axis[0] + axis[1] * t).to(tl.int32), low), high)
+
+
+@triton.jit
+def _unmirrored(axis: tl.tuple, index: tl.tensor) -> tl.tensor:
+    return tl.where(axis[4], axis[3] - 1 - index, index)
+
+
+@triton.jit
+def _advance(
+    axis: tl.tuple, index: tl.tensor, clear: tl.tensor, crossing: tl.tensor, t: tl.tensor
+) -> tl.tensor:
+    """The index at `t`. Only the axes that end the step need be exact, and rounding never turns one back."""
+    return tl.where(crossing > t, _index(axis, t, index, index + clear), index + clear + 1)
+
+
+@triton.jit
+def enter(x: tl.tuple, y: tl.tuple, z: tl.tuple) -> tuple:
+    """Each ray's first place in the grid, and whether it has one."""
+    near = tl.maximum(tl.maximum(_crossing(x, 0), _crossing(y, 0)), tl.maximum(_crossing(z, 0), 0.0))
+    inside = (near < _crossing(x, x[3])) & (near < _crossing(y, y[3])) & (near < _crossing(z, z[3]))
+    near = tl.where(inside, near, 0.0)
+    return (
+        _index(x, near, 0, x[3] - 1),
+        _index(y, near, 0, y[3] - 1),
+        _index(z, near, 0, z[3] - 1),
+        near,
+    ), inside
+
+
+@triton.jit
+def next_hit(
+    cells_ptr: tl.tensor, x: tl.tuple, y: tl.tuple, z: tl.tuple, place: tl.tuple, going: tl.tensor
+) -> tuple:
+    """Move the rays that are `going` through their next hit, leaping over empty blocks.
+
+    Gives the voxel (negative once a ray has left the grid), the places where the hit begins and ends, and
+    which rays are still inside. Every round raises an index of every searching ray, so the loop ends.
+    """
+    shortest = tl.rsqrt(x[1] * x[1] + y[1] * y[1] + z[1] * z[1]) * SHORTEST
+    i, j, k, t = place
+    hit_i, hit_j, hit_k, hit_t = place
+    voxel = tl.full(i.shape, -1, tl.int32)
+    searching = going
+    while tl.max(searching.to(tl.int32)) > 0:
+        offset = (_unmirrored(x, i) * y[3] + _unmirrored(y, j)) * z[3] + _unmirrored(z, k)
+        cell = tl.load(cells_ptr + offset, mask=searching, other=-1)
+        clear = tl.maximum(-1 - cell, 0)
+        at_x, at_y, at_z = (
+            _crossing(x, i + clear + 1),
+            _crossing(y, j + clear + 1),
+            _crossing(z, k + clear + 1),
+        )
+        leave = tl.minimum(tl.minimum(at_x, at_y), at_z)
+        found = (cell >= 0) & (leave - t > shortest)
+        voxel, hit_t = tl.where(found, cell, voxel), tl.where(found, t, hit_t)
+        hit_i, hit_j, hit_k = tl.where(found, i, hit_i), tl.where(found, j, hit_j), tl.where(found, k, hit_k)
+        i = tl.where(searching, _advance(x, i, clear, at_x, leave), i)
+        j = tl.where(searching, _advance(y, j, clear, at_y, leave), j)
+        k = tl.where(searching, _advance(z, k, clear, at_z, leave), k)
+        t = tl.where(searching, tl.maximum(t, leave), t)
+        going = going & (i < x[3]) & (j < y[3]) & (k < z[3])
+        searching = going & (voxel < 0)
+    return voxel, (hit_i, hit_j, hit_k, hit_t), (i, j, k, t), going
+
+
+@triton.jit
+def chord(axis: tl.tuple, index: tl.tensor, depth: tl.tensor, length: tl.tensor) -> tuple:
+    """A hit's middle and extent along one axis, in the voxel's own unit cube."""
+    middle = tl.minimum(tl.maximum(axis[0] + axis[1] * depth - index, 0.0), 1.0)
+    extent = axis[1] * length
+    return tl.where(axis[4], 1 - middle, middle), tl.where(axis[4], -extent, extent)

@@ -1,0 +1,1 @@
+"""NeRF: the field, rendering through it, and its occupancy grid."""

@@ -1,0 +1,111 @@
+"""NeRF's field: the frequency encoding and the MLP."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastnerf_kernels.nerf.dense_torch import dense_relu, pad_rows
+
+WIDTH, DEPTH, SKIP, VIEW_WIDTH = 256, 8, 5, 128
+HEAD, VIEW, COLOUR = 8, 9, 10
+MAX_EXPONENT = 15.0  # of a smooth density: opaque over any step, and far from overflow
+
+
+class Field(NamedTuple):
+    """Layers 0 to 7 are the trunk; SKIP takes [encoding, h]. Then HEAD gives density, VIEW takes
+    [h, encoded direction] with the feature layer folded in, and COLOUR ends. Without view dependence HEAD
+    is the last, and gives colour and density."""
+
+    weights: tuple[Tensor, ...]  # [in, out]
+    biases: tuple[Tensor, ...]  # [out]
+    smooth: bool = False  # density is exp(raw_sigma), not ReLU
+    radius: float = 0.0  # points beyond this cube are contracted; 0 for none
+
+    @property
+    def position_inputs(self) -> int:
+        return len(self.weights[0])
+
+    @property
+    def direction_inputs(self) -> int:
+        return len(self.weights[VIEW]) - WIDTH if len(self.weights) > VIEW else 0
+
+    def cast(self, dtype: torch.dtype) -> "Field":
+        """The wide layers in `dtype`; the outputs keep their precision."""
+        weights, biases = (
+            tuple(x if layer in (HEAD, COLOUR) else x.to(dtype) for layer, x in enumerate(tensors))
+            for tensors in (self.weights, self.biases)
+        )
+        return self._replace(weights=weights, biases=biases)
+
+    def detach(self) -> "Field":
+        return self._replace(
+            weights=tuple(map(Tensor.detach, self.weights)), biases=tuple(map(Tensor.detach, self.biases))
+        )
+
+
+@cache
+def _columns(inputs: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Each encoded column's frequency, and whether it is a cosine."""
+    triple = torch.arange(inputs, device=device) // 3 - 1
+    return 2.0 ** (triple // 2).clamp(min=0), triple % 2 == 1
+
+
+def encode(x: Tensor, inputs: int) -> Tensor:  # [N, 3] -> [N, inputs], where inputs = 3 + 6 L
+    """[x, sin x, cos x, sin 2x, cos 2x, ...] (NeRF, eq. 4, without π as in the release)."""
+    frequency, cosine = _columns(inputs, x.device)
+    angle = x.repeat(1, inputs // 3) * frequency
+    encoded = torch.where(cosine, angle.cos(), angle.sin())
+    encoded[:, :3] = x
+    return encoded
+
+
+def contract(points: Tensor, radius: float) -> Tensor:  # [..., 3]
+    """Squeeze all that lies outside the cube ±radius into ±2 radius (Mip-NeRF 360, eq. 10, by max norm)."""
+    if not radius:
+        return points
+    inverse = radius / points.abs().amax(dim=-1, keepdim=True).clamp(min=radius)
+    return points * ((2 - inverse) * inverse)
+
+
+def trunk(field: Field, points: Tensor) -> Tensor:  # [N, 3], already contracted -> [N, WIDTH]
+    h = encoded = encode(points, field.position_inputs).to(field.weights[0].dtype)
+    for layer in range(DEPTH):
+        x = torch.cat([encoded, h], dim=1) if layer == SKIP else h
+        h = dense_relu(x, field.weights[layer], field.biases[layer])
+    return h
+
+
+def _output(field: Field, layer: int, h: Tensor) -> Tensor:
+    return torch.addmm(field.biases[layer], h.to(field.weights[layer].dtype), field.weights[layer])
+
+
+def raw_outputs(field: Field, points: Tensor, views: Tensor) -> Tensor:  # [N, 3] each -> [N, 4]
+    """Colour and density before their activations."""
+    h = trunk(field, contract(pad_rows(points), field.radius))
+    raw = _output(field, HEAD, h)
+    if field.direction_inputs:
+        x = torch.cat([h, encode(pad_rows(views), field.direction_inputs).to(h.dtype)], dim=1)
+        raw = torch.cat(
+            [_output(field, COLOUR, dense_relu(x, field.weights[VIEW], field.biases[VIEW])), raw], 1
+        )
+    return raw[: len(points)]
+
+
+def activate(field: Field, raw_sigma: Tensor) -> Tensor:
+    return raw_sigma.clamp(max=MAX_EXPONENT).exp() if field.smooth else F.relu(raw_sigma)
+
+
+def density(field: Field, points: Tensor, dtype: torch.dtype) -> Tensor:  # [N, 3], already contracted -> [N]
+    """Density alone, without gradients."""
+    field = field.detach().cast(dtype)
+    chunks = points.split(chunk_samples(points.device))
+    raw = [_output(field, HEAD, trunk(field, pad_rows(chunk)))[: len(chunk), -1] for chunk in chunks]
+    return activate(field, torch.cat(raw))
+
+
+def chunk_samples(device: torch.device) -> int:
+    """Samples to evaluate at once: on a CPU, few enough that activations stay in the cache."""
+    return 2048 if device.type == "cpu" else 131072

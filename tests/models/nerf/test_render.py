@@ -1,0 +1,190 @@
+"""The kernels and the sparse PyTorch path against their definition, and that against closed forms."""
+
+import math
+
+import pytest
+import torch
+
+from fastnerf_kernels.composite_torch import ray_weights
+from fastnerf_kernels.nerf import field_torch, render_torch
+from fastnerf_kernels.nerf.render_torch import definition
+from tests.models.nerf import inputs
+from tests.tolerance import assert_close
+
+
+def outputs(render, net, batch):
+    """Every output, and every parameter's gradient under a fixed random upstream gradient."""
+    result = render(net.field(), batch)
+    generator = torch.Generator().manual_seed(1)
+    parts = result.rgb, result.opacity, result.weights
+    loss = sum((x * torch.randn(x.shape, generator=generator).to(x)).sum() for x in parts)
+    names, parameters = zip(*net.named_parameters())
+    return result._asdict() | dict(zip(names, torch.autograd.grad(loss, parameters)))
+
+
+def rounded_definition(field, batch, stop):
+    """The definition with every matrix and activation rounded to fp16: what the kernels may lose."""
+
+    def half(x):
+        return x + (x.half().float() - x).detach()
+
+    def dense(x, weight, bias):
+        return half(torch.addmm(bias, half(x), weight).relu())
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(field_torch, "dense_relu", dense)
+        return definition(field._replace(weights=tuple(map(half, field.weights))), batch, stop)
+
+
+def check_kernels(net, batch, stop=0.0):
+    from fastnerf_kernels.nerf.render_triton import render
+
+    exact = outputs(lambda f, s: definition(f, s, stop), *inputs.double(net, batch))
+    plain = outputs(lambda f, s: rounded_definition(f, s, stop), net, batch)
+    fused = outputs(lambda f, s: render(f, s, stop, 0.0, torch.float16), net, batch)
+    for name in exact:
+        # One ReLU that rounds the other way moves a gradient over so few samples by about 1%.
+        assert_close(fused[name], plain[name], exact[name], name, floor=2e-2 if "s." in name else 5e-4)
+    return fused
+
+
+@pytest.mark.parametrize(
+    ("rays", "length", "noise", "settings"),
+    [
+        (19, 17, False, {}),
+        (3, 70, True, {"smooth": True, "kind": "unbounded"}),
+        (8, 16, False, {"pos_freqs": 0, "dir_freqs": 0}),
+        (7, 15, True, {"pos_freqs": 5, "view_dirs": False}),
+        (9, 9, False, {"pos_freqs": 15, "dir_freqs": 6}),
+        (5, 12, False, {"pos_freqs": 16, "dir_freqs": 16}),
+        (1, 1, False, {"smooth": True}),
+    ],
+)
+def test_kernels_match_the_definition(device, rays, length, noise, settings):
+    check_kernels(inputs.network(device, **settings), inputs.samples(device, rays, length, noise))
+
+
+def test_live_samples_span_chunks_and_splits(device, monkeypatch):
+    from fastnerf_kernels.nerf import backward_triton
+
+    monkeypatch.setattr(backward_triton, "CHUNK", 640)
+    check_kernels(inputs.network(device, smooth=True), inputs.samples(device, 7, 140, ragged=False))
+
+
+def test_rays_stop_once_opaque(device):
+    net = inputs.network(device, smooth=True, density_bias=3.0)
+    fused = check_kernels(net, inputs.samples(device, 6, 64, ragged=False), stop=1e-3)
+    assert (fused["weights"][:, -1] == 0).all()
+    assert fused["opacity"][0] > 0.999
+
+
+def test_a_last_interval_of_1e10_and_huge_densities(device):
+    net, batch = (
+        inputs.network(device, density_bias=2.0),
+        inputs.samples(device, 6, 20, noise=True, ragged=False),
+    )
+    batch.delta[:, -1] = 1e10
+    batch.noise[3, 10] = 1e4
+    assert check_kernels(net, batch)["opacity"][0].item() == pytest.approx(1, abs=1e-6)
+
+
+@pytest.fixture(params=["kernels", "sparse"])
+def render(request, device):
+    from fastnerf_kernels.nerf import render_triton
+
+    module, dtype = (
+        (render_triton, torch.float16) if request.param == "kernels" else (render_torch, torch.float32)
+    )
+    return lambda field, batch: module.render(field, batch, 1e-4, 1e-7, dtype)
+
+
+@pytest.mark.parametrize("why", ["no samples", "no density"])
+def test_an_empty_batch_gives_zeros(device, render, why):
+    net = inputs.network(device, density_bias=1.0 if why == "no samples" else -100.0)
+    batch = inputs.samples(device, 5, 6)
+    batch = batch._replace(counts=batch.counts * (why != "no samples"))
+    assert all((x == 0).all() for x in outputs(render, net, batch).values())
+
+
+def test_activations_near_1e4_stay_finite(device, render):
+    net = inputs.network(device)
+    net.biases["6"].data[:4] = 1e4
+    assert all(x.isfinite().all() for x in outputs(render, net, inputs.samples(device, 5, 6)).values())
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_fp16_overflow_is_not_hidden(device):
+    from fastnerf_kernels.nerf.render_triton import render
+
+    net = inputs.network(device)
+    net.biases["3"].data[:] = 1e6
+    assert (
+        not render(net.field(), inputs.samples(device, 5, 6), 1e-4, 0.0, torch.float16).rgb.isfinite().all()
+    )
+
+
+def test_mismatched_shapes_are_named(device, render):
+    batch = inputs.samples(device, 5, 6)
+    with pytest.raises(ValueError, match=r"views must be \(5, 3\)"):
+        render(inputs.network(device).field(), batch._replace(views=batch.views[:4]))
+
+
+@pytest.mark.parametrize("settings", [{}, {"smooth": True, "density_bias": 3.0}, {"view_dirs": False}])
+def test_the_sparse_path_matches_the_definition(settings):
+    net, batch = inputs.network("cpu", **settings), inputs.samples("cpu", 300, 33, noise=True)
+    exact = outputs(lambda f, s: definition(f, s, 1e-4), *inputs.double(net, batch))
+    sparse = outputs(
+        lambda f, s: render_torch.render(f, s, 1e-4, 0.0, torch.float64), *inputs.double(net, batch)
+    )
+    single = outputs(lambda f, s: render_torch.render(f, s, 1e-4, 0.0, torch.float32), net, batch)
+    for name in exact:
+        torch.testing.assert_close(sparse[name], exact[name], msg=name)
+        assert (single[name] - exact[name]).norm() < 2e-2 * exact[name].norm(), name
+
+
+def test_folding_keeps_the_papers_network():
+    net, points = inputs.network("cpu").double(), torch.randn(9, 3).double()
+    views = torch.randn_like(points)
+
+    def gamma(x, freqs):
+        return torch.cat(
+            [x] + [f(x * 2**level) for level in range(freqs) for f in (torch.sin, torch.cos)], dim=1
+        )
+
+    def layer(name, *xs):
+        return torch.cat(xs, dim=1) @ net.weights[name] + net.biases[name]
+
+    h = gamma(points, 10)
+    for index in range(8):
+        h = layer(str(index), *([gamma(points, 10), h] if index == 5 else [h])).relu()
+    colour = layer("colour", layer("view", layer("feature", h), gamma(views, 4)).relu())
+    expected = torch.cat([colour, layer("density", h)], dim=1)
+    torch.testing.assert_close(field_torch.raw_outputs(net.field(), points, views), expected)
+    assert sum(parameter.numel() for parameter in net.parameters()) == 595_844
+
+
+def test_uniform_fog_and_splitting_an_interval():
+    assert ray_weights(torch.full((1, 10), 0.2)).sum().item() == pytest.approx(1 - math.exp(-2))
+    tau = torch.rand(4, 6).double()
+    halves = ray_weights((tau / 2).repeat_interleave(2, dim=1))
+    torch.testing.assert_close(halves.view(4, 6, 2).sum(dim=2), ray_weights(tau))
+
+
+def test_the_kernels_encoding_is_exact_to_fp16_at_every_frequency(device):
+    import triton
+    import triton.language as tl
+
+    from fastnerf_kernels.nerf import field_triton
+
+    globals().update(tl=tl, field_triton=field_triton)
+
+    @triton.jit
+    def kernel(x_ptr, out_ptr):
+        row = tl.arange(0, 256)
+        x, y, z = field_triton.load_vector(x_ptr, row, row >= 0)
+        field_triton.store_encoding(out_ptr + row[:, None] * 128, x, y, z, 128)
+
+    x = torch.rand(256, 3, device=device) * 12 - 6
+    encoded = torch.empty(256, 128, dtype=torch.float16, device=device)
+    kernel[(1,)](x, encoded)
+    assert (encoded[:, 3:99] - field_torch.encode(x.double(), 99)[:, 3:]).abs().max() < 3e-4

@@ -1,0 +1,125 @@
+"""Where samples go: the paper's stratified and inverse-CDF sampling, and marching through the grid."""
+
+import pytest
+import torch
+
+from fastnerf.core.backend import Backend
+from fastnerf.core.space import Space
+from fastnerf.models.nerf.occupancy import Occupancy
+from fastnerf.models.nerf.sampling import resample, stratify
+from fastnerf_kernels.nerf import field_torch, occupancy_torch
+from tests.models.nerf import inputs
+from tests.tolerance import assert_close
+
+CPU = Backend(torch.device("cpu"))
+BOX = torch.tensor([[-3.0, -2, -3], [3, 3, 2.5]])
+
+
+def test_stratified_depths_lie_between_midpoints():
+    t = torch.tensor([[2.0, 4, 6]])
+    assert stratify(t, torch.zeros(1, 3)).tolist() == [[2, 3, 5]]
+    assert stratify(t, torch.ones(1, 3)).tolist() == [[3, 5, 6]]
+
+
+def test_resampling_follows_the_weights():
+    t, weights = torch.arange(6.0)[None], torch.tensor([[9, 0.1, 0, 0.6, 0.3, 9]])
+    drawn = resample(t, weights, torch.linspace(0, 1, 1000)[None])
+    assert (drawn.histc(4, 0.5, 4.5) / 1000).tolist() == pytest.approx([0.1, 0, 0.6, 0.3], abs=2e-3)
+
+
+@pytest.mark.parametrize("radius", [0.0, 1.5])
+@pytest.mark.parametrize("length", [1, 255, 600])
+def test_the_march_kernel_matches_its_definition(device, radius, length):
+    from fastnerf_kernels.nerf.occupancy_triton import march
+
+    origins, directions, occupied = torch.randn(9, 3), torch.randn(9, 3), torch.rand(7, 7, 7) < 0.4
+    first, last = torch.rand(9), 1 + torch.rand(9)
+    spans = torch.stack([first, 0.004 + 0.02 * torch.rand(9), last, torch.full((9,), radius)], dim=1)
+    spans[0, 0] = 9  # misses
+    arguments = origins, directions, spans, occupied, BOX
+    exact, count = occupancy_torch.march(
+        *(x if x is occupied else x.double() for x in arguments), radius, length
+    )
+    plain, _ = occupancy_torch.march(*arguments, radius, length)
+    t, found = (x.cpu() for x in march(*(x.to(device) for x in arguments), radius, length))
+    assert found.tolist() == count.tolist() and count[0] == 0 and count.sum() > 0
+    used = torch.arange(exact.shape[1]) < count[:, None]
+    assert_close(t[:, : exact.shape[1]][used], plain[used], exact[used], floor=1e-5)
+
+
+def test_the_refresh_kernel_matches_its_definition(device):
+    from fastnerf_kernels.nerf.occupancy_triton import refresh_
+
+    net, before = inputs.network(device, smooth=True), torch.rand(9, 9, 9, device=device) / 2
+    cells = torch.arange(1, 729, 2, dtype=torch.int32, device=device)
+    jitter, box = torch.rand(len(cells), 3, device=device), BOX.to(device)
+    fused, plain, exact = before.clone(), before.clone(), before.double()
+    refresh_(fused, cells, jitter, net.field(), box, 0.05, 0.5, torch.float16)
+    occupancy_torch.refresh_(plain, cells, jitter, net.field(), box, 0.05, 0.5, torch.float16)
+    occupancy_torch.refresh_(
+        exact, cells, jitter.double(), net.double().field(), box.double(), 0.05, 0.5, torch.float64
+    )
+    assert_close(fused, plain, exact)
+    assert torch.equal(fused.flatten()[::2], before.flatten()[::2])
+    assert (fused > before).any() and (fused < before).any()
+
+
+def test_marching_keeps_exactly_the_occupied_stretch():
+    space = Space()
+    occupancy = Occupancy(space, 0.0, size=6)
+    occupancy.occupied[:] = False
+    occupancy.occupied[4] = True  # 0.5 <= x < 1
+    occupancy.step.fill_(0.1)
+    rays = space.rays(torch.tensor([[-4.0, 0, 0], [-4, 2, 0]]), torch.tensor([[2.0, 0, 0], [2, 0, 0]]))
+    t, delta, count = occupancy.march(rays, torch.full((2,), 0.5), CPU)
+    assert count.tolist() == [5, 0]
+    assert (2 * t[0] - 4).tolist() == pytest.approx([0.55, 0.65, 0.75, 0.85, 0.95], abs=1e-5)
+    assert delta[0].tolist() == pytest.approx([0.1] * 5)
+
+
+def test_the_tail_is_even_in_contracted_space():
+    s = torch.linspace(0, 2.9, 30).double()
+    t = occupancy_torch.distance(s, torch.tensor(1.5), torch.tensor(1.5))
+    torch.testing.assert_close(field_torch.contract(t[:, None] * torch.tensor([1, 0, 0]), 1.5)[:, 0], s)
+    assert t[-1] > 20
+
+
+def test_pruning_never_empties_the_grid_and_cells_come_back():
+    occupancy = Occupancy(Space(), 0.0, size=4)
+    nothing, fog = (inputs.network("cpu", smooth=True, density_bias=bias).field() for bias in (-200.0, 5.0))
+    for turn in range(30):
+        occupancy.refresh(turn, 1, nothing, CPU)
+        assert occupancy.occupied.any()
+    occupancy.occupied[:] = False
+    occupancy.refresh(0, 1, fog, CPU)
+    assert occupancy.occupied.all()
+
+
+def test_a_thin_part_that_probes_miss_survives_while_rays_stop_on_it():
+    space = Space()
+    occupancy, nothing = (
+        Occupancy(space, 0.0, size=4),
+        inputs.network("cpu", density_bias=-99.0).field(),
+    )
+    rays = space.rays(torch.tensor([[-4.0, 0.1, 0.1]]), torch.tensor([[1.0, 0, 0]]))
+    for turn in range(20):
+        occupancy.observe(
+            rays, torch.tensor([[3.0, 4.1, 5.0]]), torch.tensor([[0, 0.2, 0.01]]), torch.tensor([0.5])
+        )
+        occupancy.refresh(turn, 1, nothing, CPU)
+    assert occupancy.occupied.nonzero().tolist() == [[2, 2, 2]]
+
+
+def test_the_last_cull_drops_what_no_ray_stopped_near_given_enough_rays():
+    occupancy = Occupancy(Space(), 0.0, size=6)
+    rays = Space().rays(
+        torch.tensor([[-4.0, 0.1, 0.1]]).expand(500, 3), torch.tensor([[1.0, 0, 0]]).expand(500, 3)
+    )
+    fog = inputs.network("cpu", smooth=True, density_bias=5.0).field()
+    for kept in (216, 27 * 8):  # the second time, tightened too
+        occupancy.observe(rays, torch.full((500, 1), 4.1), torch.ones(500, 1), torch.rand(500))
+        occupancy.finish(fog, CPU)
+        assert occupancy.occupied.sum() == kept and occupancy.contains(torch.full((1, 3), 0.1))
+    assert occupancy.occupied.shape == (12, 12, 12) and not occupancy.contains(torch.full((1, 3), -1.0))
+    occupancy.refresh(0, 1, fog, CPU)  # training carries on
+    assert occupancy.occupied.shape == (6, 6, 6) and occupancy.occupied.all()
