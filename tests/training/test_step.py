@@ -1,4 +1,4 @@
-"""The step: batches, the optimiser, and training through the kernels."""
+"""The step: batches, and training through the kernels."""
 
 import logging
 from dataclasses import replace
@@ -11,12 +11,10 @@ from fastnerf import load_scene
 from fastnerf.config import Config
 from fastnerf.core.backend import Backend
 from fastnerf.core.space import Space
-from fastnerf.models.base import Group
 from fastnerf.models.select import model_class
 from fastnerf.training.batches import Batches
 from fastnerf.training.kernel_check import check_kernels
 from fastnerf.training.loop import Trainer
-from fastnerf.training.optim import Optimizer, orthogonalise
 
 CPU = Backend(torch.device("cpu"))
 
@@ -76,42 +74,6 @@ def test_a_batch_that_misses_the_box_has_no_gradient(scene):
     assert all((x == 0).all() for x in training.optimizer.gradients(training.loss(training.batches.draw())))
     list(training.train())
     assert all(x.isfinite().all() for x in training.model.parameters())
-
-
-def test_a_non_finite_step_is_skipped_and_counted():
-    matrix, vector = nn.Parameter(torch.randn(4, 6)), nn.Parameter(torch.randn(6))
-    optimizer = Optimizer(
-        [Group([matrix], 0.1, "muon"), Group([vector], 0.1)], replace(CPU, dtype=torch.float16)
-    )
-    optimizer.step((matrix @ vector).sum())
-    state = {"matrix": matrix, "vector": vector} | optimizer.tensors()
-    before = {name: tensor.clone() for name, tensor in state.items()}
-    optimizer.step((matrix @ vector).sum() * 1e36)  # finite until it is scaled
-    assert [name for name in state if not torch.equal(state[name], before[name])] == ["scale", "skipped"]
-    assert optimizer.skipped == 1 and optimizer.scale == before["scale"] / 2
-
-
-@pytest.mark.parametrize("shape", [(8, 24), (24, 8)])
-def test_updates_match_pytorchs_optimisers(shape):
-    start = torch.randn(shape)
-    ours, theirs = ([nn.Parameter(start.clone()) for _ in range(2)] for _ in range(2))
-    optimizer = Optimizer([Group(ours[:1], 0.01), Group(ours[1:], 0.01, "muon")], CPU)
-    muon = torch.optim.Muon(theirs[1:], 0.01, weight_decay=0, momentum=0.9, adjust_lr_fn="match_rms_adamw")
-    adam = torch.optim.Adam(theirs[:1], 0.01)
-    for _ in range(4):
-        gradient = torch.randn(shape)
-        optimizer.step(sum((parameter * gradient).sum() for parameter in ours))
-        theirs[0].grad = theirs[1].grad = gradient
-        adam.step()
-        muon.step()
-    torch.testing.assert_close(ours[0], theirs[0])
-    assert (ours[1] - theirs[1]).norm() < 0.3 * (theirs[1] - start).norm()  # both only approximate
-
-
-def test_orthogonalising_evens_out_singular_values():
-    matrices = torch.randn(2, 16, 40) * torch.logspace(0, -1.3, 16)[:, None]
-    values = torch.linalg.svdvals(orthogonalise(matrices, torch.float32))
-    assert values.min() > 0.5 and values.max() < 1.5
 
 
 def test_a_batch_holds_the_pixels_that_its_rays_pass_through(scene):

@@ -1,0 +1,113 @@
+"""One step of Adam and Muon under a loss scale, decided and taken on the device."""
+
+import math
+from collections import defaultdict
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+
+ITERATIONS = 5  # of Newton-Schulz
+QUINTIC = 3.4445, -4.7750, 2.0315  # each takes a singular value s to a s + b s³ + c s⁵ (Jordan et al., Muon)
+LEAST_NORM = 1e-20  # a matrix of zeros stays one
+GROWTH = 2 ** (1 / 1000)  # of the loss scale, in a step that succeeds
+
+
+class Slot(NamedTuple):
+    """A parameter and its update rule."""
+
+    parameter: Tensor  # contiguous; a matrix if `muon`
+    group: int  # which of the rates it takes
+    muon: bool
+    betas: tuple[float, float]
+    eps: float
+
+    @property
+    def gain(self) -> float:
+        """Gives an orthogonal update the RMS of one of Adam's."""
+        return 0.2 * math.sqrt(max(self.parameter.shape))
+
+
+class Descent:
+    """Owns the optimiser's state. Muon follows `torch.optim.Muon`, with Nesterov momentum and no decay."""
+
+    def __init__(
+        self,
+        slots: list[Slot],
+        rates: Tensor,  # [groups], read at every step
+        max_scale: float,
+        dtype: torch.dtype,  # of the operands of matrix products
+    ) -> None:
+        for parameter, _, muon, *_ in slots:
+            if not parameter.is_contiguous() or (muon and parameter.dim() != 2):
+                raise ValueError(
+                    f"need dense parameters, and matrices for Muon: {parameter.shape, parameter.stride()}"
+                )
+        self.slots, self.rates, self.max_scale, self.dtype = slots, rates, max_scale, dtype
+        self.scale, self.skipped = rates.new_full((), max_scale), rates.new_zeros(())
+        # Each parameter's moments start on a line of the cache.
+        *self.starts, size = accumulate((-(-x.parameter.numel() // 32) * 32 for x in slots), initial=0)
+        self.moments = rates.new_zeros(2, size)
+        self.means, self.squares = (
+            [flat[i : i + x.parameter.numel()].view_as(x.parameter) for x, i in zip(slots, self.starts)]
+            for flat in self.moments
+        )
+        self.counts = rates.new_zeros(len(slots), dtype=torch.float32)  # of the steps taken
+
+    def step_(self, gradients: list[Tensor], loss: Tensor) -> None:  # gradients: contiguous, times `scale`
+        """Descend, unless the loss or a gradient is not finite: then count the step and halve the scale."""
+        failed = (~(torch.nn.utils.get_total_norm(gradients, foreach=True) + loss).isfinite()).float()
+        alike = defaultdict(list)
+        for index, slot in enumerate(self.slots):
+            alike[slot.group, slot.muon and slot.parameter.shape].append(index)
+        for indices in alike.values():
+            rule = self._muon if self.slots[indices[0]].muon else self._adam
+            rule(indices, [gradients[i] for i in indices], failed)
+        self.skipped += failed
+        self.scale.mul_(torch.where(failed > 0, 0.5, GROWTH)).clamp_(1, self.max_scale)
+
+    def _adam(self, indices: list[int], gradients: list[Tensor], failed: Tensor) -> None:
+        slot = self.slots[indices[0]]
+        adam(
+            [self.slots[i].parameter for i in indices],
+            gradients,
+            [self.means[i] for i in indices],
+            [self.squares[i] for i in indices],
+            [],
+            [self.counts[i] for i in indices],
+            fused=True,
+            capturable=failed.is_cuda,
+            grad_scale=self.scale.float(),
+            found_inf=failed,
+            amsgrad=False,
+            beta1=slot.betas[0],
+            beta2=slot.betas[1],
+            lr=self.rates[slot.group],
+            weight_decay=0,
+            eps=slot.eps,
+            maximize=False,
+        )
+
+    def _muon(self, indices: list[int], gradients: list[Tensor], failed: Tensor) -> None:
+        slot, means = self.slots[indices[0]], [self.means[i] for i in indices]
+        mean = torch.stack(means)
+        gradient = torch.where(failed > 0, mean, torch.stack(gradients).div_(self.scale))
+        mean.lerp_(gradient, 1 - slot.betas[0])
+        update = orthogonalise(gradient.lerp_(mean, slot.betas[0]), self.dtype)
+        update = update * (self.rates[slot.group] * (1 - failed) * slot.gain)
+        torch._foreach_copy_(means, list(mean))
+        torch._foreach_sub_([self.slots[i].parameter for i in indices], list(update.contiguous()))
+
+
+def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:  # [B, rows, columns] each way
+    """Bring all singular values near one by Newton-Schulz iteration."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if tall else matrices
+    x = (x / x.norm(dim=(1, 2), keepdim=True).clamp(min=LEAST_NORM)).to(dtype).contiguous()
+    a, b, c = QUINTIC
+    for _ in range(ITERATIONS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return (x.mT if tall else x).to(matrices.dtype)
