@@ -19,7 +19,9 @@ if TYPE_CHECKING:
     from fastnerf.outputs.rendering import render as render
     from fastnerf.runs.format import load as load
     from fastnerf.runs.run import Run as Run
+    from fastnerf.scenes import Scene as Scene
     from fastnerf.scenes import load_scene as load_scene
+    from fastnerf.scenes.arrays import scene_from_arrays as scene_from_arrays
     from fastnerf.scenes.sfm import estimate_poses as estimate_poses
     from fastnerf.training.ablation import ablate as ablate
     from fastnerf.training.fit import fit as fit
@@ -32,7 +34,9 @@ _MODULES = {
     "fit": "training.fit",
     "Run": "runs.run",
     "load": "runs.format",
+    "Scene": "scenes",
     "load_scene": "scenes",
+    "scene_from_arrays": "scenes.arrays",
     "render": "outputs.rendering",
     "mesh": "outputs.meshing",
     "view": "viewer",

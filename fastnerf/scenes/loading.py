@@ -22,13 +22,13 @@ def load_scene(path: Path | str | None, config: SceneConfig = SceneConfig()) -> 
     The only pixels decoded are those of three training images, to see what lies behind the subject.
     """
     if path is None:
-        name, capture = "builtin", builtin.capture()
-    else:
-        path = Path(path).expanduser()
-        name, capture = (
-            Path(os.path.abspath(path.parent if path.is_file() else path)).name,
-            read_capture(path),
-        )
+        return build_scene("builtin", builtin.capture(), config)
+    path = Path(path).expanduser()
+    name = Path(os.path.abspath(path.parent if path.is_file() else path)).name
+    return build_scene(name, read_capture(path), config)
+
+
+def build_scene(name: str, capture: Capture, config: SceneConfig) -> Scene:
     splits = _split(capture, config)
     check_lenses(splits["train"])
     backdrop = find_backdrop(splits["train"])
