@@ -119,8 +119,8 @@ def test_export(timed, paper, tmp_path):
 def test_import(timed, paper, tmp_path):
     checkpoint, out = paper.folder / "model.tar", tmp_path / "out"
     timed(
-        ["import", checkpoint, "--scene", paper.scene, "--out", out],
-        lambda: fastnerf.import_checkpoint(checkpoint, paper.scene, out),
+        ["import", checkpoint, "--scene", paper.scene, "--out", out, "--unchecked"],
+        lambda: fastnerf.import_checkpoint(checkpoint, paper.scene, out, unchecked=True),
     )
 
 

@@ -1,5 +1,6 @@
 """The `fastnerf` command. Each subcommand imports its work when called, so that --help starts at once."""
 
+import io
 import logging
 import os
 import re
@@ -29,6 +30,8 @@ def main(arguments: list[str] | None = None) -> None:
         from importlib.metadata import version
 
         return print("fastnerf", version("fastnerf"))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as standard error does, for an ASCII terminal
     handler = logging.StreamHandler(_Stderr())
     logger = logging.getLogger("fastnerf")
     logger.handlers = [handler]

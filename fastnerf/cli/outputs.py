@@ -187,6 +187,7 @@ def import_checkpoint(
     downscale: int | None = None,
     background: Literal["auto", "white", "black"] = "auto",
     space: Literal["auto", "bounded", "forward"] = "auto",
+    unchecked: bool = False,
 ) -> None:
     """Make a run from a nerf-pytorch checkpoint.
 
@@ -201,6 +202,7 @@ def import_checkpoint(
         downscale: The size to score and render at: 2 for its half_res, or its factor for LLFF.
         background: white if it used white_bkgd; auto follows the layout.
         space: forward if it used NDC; auto decides from the geometry.
+        unchecked: Accept weights that do not draw the scene's photos, such as barely trained ones.
     """
     from fastnerf.outputs import nerf_pytorch
 
@@ -210,6 +212,7 @@ def import_checkpoint(
         out,
         near,
         far,
+        unchecked,
         coarse_samples=coarse_samples,
         fine_samples=fine_samples,
         downscale=downscale,

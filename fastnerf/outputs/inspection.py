@@ -16,6 +16,7 @@ from fastnerf.core.errors import UserError
 from fastnerf.core.files import atomic
 from fastnerf.core.space import INNER
 from fastnerf.models.select import model_class
+from fastnerf.outputs.originals import check_not_original
 from fastnerf.scenes import Scene, load_scene
 from fastnerf.scenes.geometry import Rig
 
@@ -52,8 +53,8 @@ def inspect(path: Path | None, config: SceneConfig, drawing: Path | None = None)
     """Read a scene as training would, and draw it if given a file name."""
     if drawing and drawing.suffix.lower() not in PICTURES:
         raise UserError(f"--draw {drawing}: the name must end in one of {', '.join(PICTURES)}.")
-    if drawing and drawing.exists() and path and path.resolve() in drawing.resolve().parents:
-        raise UserError(f"--draw {drawing} would replace a file of the scene. Give another name.")
+    if drawing:
+        check_not_original("--draw", drawing, path)
     scene = load_scene(path, config)
     space, train = scene.space, scene.splits["train"]
     chosen = backend.choose()

@@ -1,6 +1,9 @@
 """Exchanging weights with nerf-pytorch, whose .tar is a pickled dictionary of tensors."""
 
+import io
 import logging
+import math
+import zipfile
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -17,10 +20,15 @@ from fastnerf.models.nerf import PaperNerf
 from fastnerf.models.nerf.network import Layers, Network
 from fastnerf.runs import format as runs
 from fastnerf.runs.run import Run
-from fastnerf.scenes import load_scene
+from fastnerf.scenes import Split, load_scene
 
 log = logging.getLogger(__name__)
 NETWORKS = ("network_fn_state_dict", "network_fine_state_dict")
+SIGNATURE = (
+    b"Exported by fastnerf"  # the comment of the zip archive that a checkpoint is; torch.load skips it
+)
+CHECKED_PIXELS = 1024
+LEAST_GAIN = 3.0  # dB over a flat colour; a network that is fed the wrong coordinates scores below one
 MODULES = {str(index): f"pts_linears.{index}" for index in range(8)} | {
     "view": "views_linears.0",
     "feature": "feature_linear",
@@ -36,12 +44,14 @@ def import_checkpoint(
     out: Path | str,
     near: float | None = None,
     far: float | None = None,
+    unchecked: bool = False,
     **settings: Any,
 ) -> Run:
     """Make a run that renders what nerf-pytorch renders from `checkpoint`.
 
     The weights give the encodings and the number of networks. They do not give the sample counts, the
-    background or the downscale, which `settings` take as `Config` fields, nor `near` and `far`.
+    background or the downscale, which `settings` take as `Config` fields, nor `near` and `far`. So a
+    training view is rendered, and one that does not resemble its photo is refused, unless `unchecked`.
     """
     checkpoint, out = Path(checkpoint).expanduser(), Path(out).expanduser()
     runs.check_free(out)
@@ -57,6 +67,8 @@ def import_checkpoint(
         network.load_layers(_layers(checkpoint, state, network.layers()))
     cameras = {name: split.cameras for name, split in source.splits.items()}
     run = Run(model.to(chosen.device), cameras, Path(scene).expanduser().resolve(), out)
+    if not unchecked:
+        _check_picture(checkpoint, run, source.splits["train"])
     runs.create(out, run)
     log.info("Wrote %s. The checkpoint was taken to have been trained with %s", out, _flags(run))
     return run
@@ -67,6 +79,8 @@ def export_checkpoint(run: Run, out: Path | str) -> None:
     out, model = Path(out).expanduser(), run.model
     if out.suffix != ".tar" or out.is_dir():
         raise UserError(f"Cannot write {out}: --out takes a file ending in .tar")
+    if out.exists() and not _is_exported(out):
+        raise UserError(f"{out} was not written by fastnerf, so it is not replaced. Give another --out.")
     if not isinstance(model, PaperNerf):
         raise UserError("nerf-pytorch can render only what --method nerf --recipe paper trains.")
     if run.space != _space(run.space, None, None):
@@ -77,11 +91,43 @@ def export_checkpoint(run: Run, out: Path | str) -> None:
     states = [_state(network.layers(), fine=run.config.fine_samples > 0) for network in _networks(model)]
     optimiser = torch.optim.Adam([tensor for state in states for tensor in state.values()], lr=5e-4)
     contents = {"global_step": run.step, "optimizer_state_dict": optimiser.state_dict()}
+    buffer = io.BytesIO()  # torch.save reports a full disk as an internal error
+    torch.save(contents | dict(zip(NETWORKS, states)), buffer)
+    with zipfile.ZipFile(buffer, "a") as archive:
+        archive.comment = SIGNATURE
     with files.atomic(out) as partial:
-        torch.save(contents | dict(zip(NETWORKS, states)), partial)
+        partial.write_bytes(buffer.getbuffer())
     log.info("Wrote %s. Give nerf-pytorch %s", out, _flags(run))
     if not run.config.pixel_corners:
         log.info("It shoots rays through pixel corners, so its pictures will be half a pixel off this run's.")
+
+
+def _is_exported(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.comment == SIGNATURE
+    except zipfile.BadZipFile:
+        return False
+
+
+def _check_picture(checkpoint: Path, run: Run, train: Split) -> None:
+    """Refuse weights that draw a sample of a training view's pixels little better than its mean colour."""
+    index = len(train) // 2
+    image = train.image(index)
+    pixel = torch.randperm(image[..., 0].numel(), generator=torch.Generator().manual_seed(0))[:CHECKED_PIXELS]
+    rgba, width = image.flatten(0, 1)[pixel], image.shape[1]
+    truth = rgba[:, :3] + (1 - rgba[:, 3:]) * torch.tensor(run.space.background)
+    xy = torch.stack([pixel % width, pixel // width], dim=1) + 0.5
+    drawn = run.render_rays(*train.cameras.rays(torch.tensor([index]), xy)).rgb
+    score, flat = (-10 * math.log10((x - truth).square().mean() + 1e-10) for x in (drawn, truth.mean(dim=0)))
+    if score < flat + LEAST_GAIN:
+        raise UserError(
+            f"{checkpoint} does not draw this scene: it scores {score:.1f} dB on {train.names[index]}, and a "
+            f"flat colour {flat:.1f} dB. It was taken to have been trained with {_flags(run)}. Check "
+            "--scene, --background, --near and --far; spherify and no_ndc are not supported. "
+            "For a checkpoint that has barely been trained, add --unchecked."
+        )
+    log.info("It scores %.1f dB on %d pixels of %s.", score, len(pixel), train.names[index])
 
 
 def _networks(model: PaperNerf) -> list[Network]:

@@ -15,6 +15,7 @@ from fastnerf.core.progress import track
 from fastnerf.outputs import camera_paths, writers
 from fastnerf.outputs.depth import colour_depth, depth_range, probe, surface_depth
 from fastnerf.outputs.metrics import to_bytes
+from fastnerf.outputs.originals import check_not_original
 from fastnerf.runs.run import Run
 
 log = logging.getLogger(__name__)
@@ -61,7 +62,7 @@ def render(
                 writer(frame[ending])
 
     with ExitStack() as stack:
-        distributed.on_first(lambda: opened.update(_open(stack, out, suffix, endings, cameras, fps)))
+        distributed.on_first(lambda: opened.update(_open(stack, run, out, suffix, endings, cameras, fps)))
         # One range for the whole path, so that the colours do not flicker.
         span = depth_range(run, probe(run, cameras, rays=1024)[1]) if depth else None
         encoder = stack.enter_context(ThreadPoolExecutor(1))  # encodes one frame while the next renders
@@ -105,7 +106,7 @@ def _size(cameras: Cameras, width: int | None, height: int | None) -> torch.Tens
 
 
 def _open(
-    stack: ExitStack, out: Path, suffix: str, endings: list[str], cameras: Cameras, fps: float
+    stack: ExitStack, run: Run, out: Path, suffix: str, endings: list[str], cameras: Cameras, fps: float
 ) -> dict[str, writers.Write]:
     if not suffix:
         if out.exists() and (out.is_file() or any(out.iterdir())):
@@ -116,6 +117,7 @@ def _open(
     opened = {}
     for ending in endings:
         file = out.with_name(out.stem + ending.replace(".png", out.suffix))
+        check_not_original("--out", file, run.scene)
         if suffix == ".png":
             writer = writers.still(file)
         elif ending == RAW_DEPTH:

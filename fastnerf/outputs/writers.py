@@ -13,8 +13,13 @@ from fastnerf.core import files
 from fastnerf.core.errors import UserError, require
 
 Write = Callable[[np.ndarray], None]
-# zerolatency stops x264 from holding frames. Players guess the colour matrix unless it is stated.
-H264 = "-preset veryfast -tune zerolatency -crf 20 -vf scale=out_color_matrix=bt709 -colorspace bt709"
+H264 = (
+    "-preset veryfast -tune zerolatency -crf 20 "  # zerolatency stops x264 from holding frames
+    "-movflags +faststart "  # the index goes first, so that a browser plays while it downloads
+    # Players guess whatever is not stated. The pixels are sRGB, which has BT.709's primaries.
+    "-vf scale=out_color_matrix=bt709:out_range=tv,"
+    "setparams=range=tv:colorspace=bt709:color_primaries=bt709:color_trc=iec61966-2-1"
+)
 
 
 @contextmanager

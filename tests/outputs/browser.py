@@ -1,7 +1,9 @@
 """A headless Chromium that reaches only loopback."""
 
 import shutil
+import threading
 from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -25,3 +27,26 @@ def open_page(width, height):
         page.set_default_timeout(120_000)
         yield page
         browser.close()
+
+
+@contextmanager
+def other_site():
+    """A blank page on another loopback port. Yields its address, and the paths that it was asked for."""
+    paths = []
+
+    class Blank(BaseHTTPRequestHandler):
+        def do_GET(self):
+            paths.append(self.path)
+            self.send_response(200)
+            self.send_header("Content-Type", "text/html")
+            self.end_headers()
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Blank) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"127.0.0.1:{server.server_port}", paths
+        finally:
+            server.shutdown()

@@ -1,5 +1,6 @@
 """The commands on real models, alone and under torchrun."""
 
+import io
 import json
 import os
 import shutil
@@ -44,6 +45,12 @@ def test_a_moved_run_needs_no_scene(settings, scene, tmp_path, capsys):
     with pytest.raises(SystemExit, match="1"):
         run_command("render", run, "--out", tmp_path / "b.gif")
     assert "damaged" in capsys.readouterr().err and not (tmp_path / "b.gif").exists()
+
+
+def test_an_ascii_terminal(scene, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    run_command("inspect", scene)
+    assert b"12 train" in sys.stdout.buffer.getvalue()
 
 
 def test_two_processes_give_what_one_gives(scene, tmp_path, capsys):

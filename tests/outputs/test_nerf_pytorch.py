@@ -49,6 +49,44 @@ def test_the_authors_lego_gives_nerf_pytorchs_pixels(data, tmp_path):
     rays = run.cameras["test"].rays(expected["view"][::4].long(), expected["pixel"][::4] + 0.5)
     error = (run.render_rays(*rays).rgb - expected["fine_rgb"][::4]).square().mean()
     assert -10 * math.log10(error) > 100
+    for scene, options in [("nerf_synthetic/lego", {"far": 3.5}), ("nerf_llff_data/fern", {})]:
+        with pytest.raises(UserError, match="does not draw this scene"):
+            import_checkpoint(
+                tar, data / scene, tmp_path / "wrong", coarse_samples=16, fine_samples=16, **options
+            )
+
+
+def test_weights_that_draw_something_else_are_refused(scene, tmp_path):
+    with pytest.raises(UserError, match="does not draw this scene"):
+        import_checkpoint(save(tmp_path / "a.tar", network()), scene, tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_export_replaces_only_its_own_checkpoints(scene, tmp_path):
+    theirs = save(tmp_path / "200000.tar", network())
+    run = import_checkpoint(theirs, scene, tmp_path / "run", unchecked=True)
+    (tmp_path / "photos.tar").write_bytes(b"an archive")
+    for file in (theirs, tmp_path / "photos.tar"):
+        before = file.read_bytes()
+        with pytest.raises(UserError, match="not written by fastnerf"):
+            export_checkpoint(run, file)
+        assert file.read_bytes() == before
+    for run.step in (1, 2):
+        export_checkpoint(run, tmp_path / "ours.tar")
+    assert torch.load(tmp_path / "ours.tar")["global_step"] == 2
+
+
+def test_a_full_disk_is_one_message(scene, tmp_path):
+    resource = pytest.importorskip("resource")
+    run = import_checkpoint(save(tmp_path / "a.tar", network()), scene, tmp_path / "run", unchecked=True)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, limits[1]))
+    try:
+        with pytest.raises(UserError, match="Cannot write"):
+            export_checkpoint(run, tmp_path / "out/b.tar")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(tmp_path.glob("out/*"))
 
 
 @pytest.mark.parametrize(
@@ -60,6 +98,7 @@ def test_a_round_trip(options, count, scene, tmp_path):
     main(
         [
             "import",
+            "--unchecked",
             str(save(tmp_path / "a.tar", *states)),
             "--scene",
             str(scene),
@@ -83,7 +122,9 @@ def test_a_round_trip(options, count, scene, tmp_path):
 
 def test_an_import_keeps_the_files_coordinates(scene, tmp_path):
     box = (0.0, -1.0, -1.0, 1.0, 1.0, 0.5)
-    run = import_checkpoint(save(tmp_path / "a.tar", network()), scene, tmp_path / "run", 1.5, 7, box=box)
+    run = import_checkpoint(
+        save(tmp_path / "a.tar", network()), scene, tmp_path / "run", 1.5, 7, True, box=box
+    )
     assert load_scene(scene, run.config).space.scale != 1
     assert (run.space.centre, run.space.scale, run.space.near, run.space.far) == ((0, 0, 0), 1, 1.5, 7)
     assert run.space.lower + run.space.upper == pytest.approx(box)
@@ -119,7 +160,7 @@ def test_other_checkpoints_are_refused(state, message, scene, tmp_path):
 
 def test_bad_files_and_runs_are_refused(scene, tmp_path):
     tar = save(tmp_path / "a.tar", network())
-    run = import_checkpoint(tar, scene, tmp_path / "run")
+    run = import_checkpoint(tar, scene, tmp_path / "run", unchecked=True)
     with pytest.raises(UserError, match="already exists"):
         import_checkpoint(tar, scene, tmp_path / "run")
     with pytest.raises(UserError, match=r"\.tar"):

@@ -41,6 +41,9 @@ def test_an_odd_sized_video_plays_without_ffmpeg_on_the_path(tmp_path, monkeypat
     render(run, tmp_path / "a b.mp4", "test", frames=2, width=503, height=377, fps=12)
     meta = iio.immeta(tmp_path / "a b.mp4", plugin="FFMPEG")
     assert meta["codec"] == "h264" and meta["pix_fmt"].startswith("yuv420p") and meta["fps"] == 12
+    assert "tv, bt709/bt709/iec61966-2-1" in meta["pix_fmt"]
+    content = (tmp_path / "a b.mp4").read_bytes()
+    assert content.index(b"moov") < content.index(b"mdat")
     video = iio.imread(tmp_path / "a b.mp4", plugin="FFMPEG")
     assert video.shape == (2, 378, 504, 3)
     cameras = camera_paths.framed(run.cameras["test"], run.cameras["test"].sizes.new_tensor([503, 377]))

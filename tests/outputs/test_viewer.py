@@ -1,16 +1,12 @@
 import io
-import socket
-import sys
 import time
 from urllib.parse import urlsplit
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from PIL import Image
 
-from fastnerf.core.errors import UserError
 from fastnerf.outputs import camera_paths
 from fastnerf.outputs.metrics import to_bytes
 from fastnerf.viewer import serve
@@ -81,23 +77,3 @@ def test_in_a_browser(page, tmp_path):
         page.get_by_text("Training cameras").click()
         eventually(lambda: (np.abs(screenshot(page) - (230, 120, 20)).max(axis=2) < 40).sum() > 20)
     assert {urlsplit(a).hostname for a in addresses if a.startswith(("http", "ws"))} == {"127.0.0.1"}
-
-
-def test_it_listens_on_loopback_until_closed(capsys):
-    def listening():
-        return {c.laddr for c in psutil.Process().net_connections() if c.status == "LISTEN"}
-
-    with socket.create_server(("127.0.0.1", 0)) as busy:
-        before = listening()
-        with serve(ball_run(), port=busy.getsockname()[1]) as url:
-            assert listening() - before == {("127.0.0.1", urlsplit(url).port)}
-        assert listening() == before
-    assert not capsys.readouterr().out
-
-
-def test_bad_requests(monkeypatch):
-    with pytest.raises(UserError, match="--port"), serve(ball_run(), port=70000):
-        pass
-    monkeypatch.setitem(sys.modules, "viser", None)
-    with pytest.raises(UserError, match=r"pip install '\.\[viewer\]'"), serve(ball_run()):
-        pass

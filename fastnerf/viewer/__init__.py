@@ -5,12 +5,9 @@ model is. viser's cameras look along +z with +y down; ours look along -z with +y
 """
 
 import contextlib
-import io
-import ipaddress
 import itertools
 import logging
 import math
-import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -22,12 +19,13 @@ import torch
 from torch import Tensor
 
 from fastnerf.core.cameras import Cameras, evenly_spaced
-from fastnerf.core.errors import UserError, check_range, require
+from fastnerf.core.errors import UserError, require
 from fastnerf.models.base import Pixels
 from fastnerf.outputs import camera_paths
 from fastnerf.outputs.depth import colour_depth, depth_range, surface_depth
 from fastnerf.outputs.metrics import to_bytes
 from fastnerf.runs.run import Run
+from fastnerf.viewer.server import running
 
 log = logging.getLogger(__name__)
 FLIP = torch.tensor([1.0, -1.0, -1.0, 1.0], dtype=torch.float64)  # the columns of a pose, either way
@@ -50,32 +48,14 @@ def serve(run: Run, host: str = "127.0.0.1", port: int = 8080, training: bool = 
 
     With `training`, still views are redrawn now and then, to follow a model that changes.
     """
-    viser = require("viser", "viewer")
-    check_range("--port", port, 0, 65535)
-    try:  # viser waits for ever on an address that it cannot bind
-        with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as s:
-            if not ipaddress.ip_address(s.getsockname()[0]).is_loopback:
-                log.warning("The viewer has no password: anyone who can reach %s can use it.", host)
-    except OSError as error:
-        raise UserError(f"Cannot listen on --host {host}: {error}. Try 127.0.0.1.") from error
-    with contextlib.redirect_stdout(io.StringIO()):  # viser's banner
-        server = viser.ViserServer(host, port, label="fastnerf", verbose=False)
-    server.request_share_url = lambda *_, **__: None  # it would open a public tunnel for any client that asks
-    with contextlib.ExitStack() as stack:
-        stack.callback(_stop, server)
+    with running(host, port) as (server, url), contextlib.ExitStack() as stack:
         viewer = Viewer(run, server, training)
         painter = threading.Thread(target=viewer.paint, daemon=True)
         painter.start()
         stack.callback(painter.join)
         stack.callback(viewer.closed.set)
-        url = f"http://{f'[{host}]' if ':' in host else host}:{server.get_port()}"
         log.info("Viewer at %s", url)
         yield url
-
-
-def _stop(server: Any) -> None:
-    with contextlib.redirect_stdout(io.StringIO()):
-        server.stop()
 
 
 @dataclass
@@ -176,7 +156,9 @@ class Viewer:
             band = replace(
                 camera, intrinsics=intrinsics, sizes=torch.tensor([[width, min(rows, height - top)]])
             )
-            with self.run.lock:  # waits for one training step a band, which is no part of the speed
+            with self.run.lock:
+                if self.run.model.backend.gpu:  # queued training steps are no part of the speed
+                    torch.cuda.synchronize(self.run.model.backend.device)
                 start = time.perf_counter()
                 bands.append(self.run.render_view(band, 0))
                 seconds += time.perf_counter() - start
