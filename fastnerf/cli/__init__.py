@@ -10,11 +10,11 @@ from typing import Any
 
 import tyro
 
-from fastnerf.cli import editing, outputs, scenes, training
+from fastnerf.cli import ablation, editing, outputs, scenes, training
 from fastnerf.core.errors import UserError
 
 COMMANDS: dict[str, Callable[..., Any]] = (
-    training.COMMANDS | outputs.COMMANDS | scenes.COMMANDS | editing.COMMANDS
+    training.COMMANDS | outputs.COMMANDS | ablation.COMMANDS | scenes.COMMANDS | editing.COMMANDS
 )
 
 

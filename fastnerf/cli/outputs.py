@@ -1,12 +1,11 @@
 """The commands that use a trained run."""
 
-from dataclasses import fields, make_dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
+from typing import Annotated, Literal
 
 from tyro.conf import Positional, arg
 
-from fastnerf.config import Box, Config, Precision
+from fastnerf.config import Box, Precision
 
 Device = Annotated[str, arg(help="auto, cpu, cuda or cuda:N.")]
 Operands = Annotated[Precision, arg(help="Operands of matrix products; auto takes the fastest.")]
@@ -118,64 +117,6 @@ def mesh(
     meshing.mesh(runs.load(run, device, precision), out, resolution, box, level)
 
 
-# Fit's flags, with those that define the model taking any number of values.
-_FIXED = (
-    "downscale",
-    "space",
-    "box",
-    "background",
-    "train_all",
-    "pixel_corners",
-    "device",
-    "steps",
-    "seconds",
-)
-if TYPE_CHECKING:
-    Sweep = Config
-else:
-    Sweep = make_dataclass(
-        "Sweep",
-        [
-            (field.name, tuple[get_args(field.type)[0] if field.default is None else field.type, ...], ())
-            for field in fields(Config)
-            if field.name not in _FIXED
-        ],
-        bases=(Config,),
-        namespace={"__post_init__": lambda self: None, "__doc__": "Several values make a sweep."},
-        frozen=True,
-    )
-
-
-def ablate(
-    scene: Positional[Path | None] = None,
-    *,
-    out: Path | None = None,
-    views: int = 8,
-    split: str = "test",
-    training: Sweep,
-) -> None:
-    """Compare settings at an equal budget: NeRF's nine rows, or a sweep such as --pos-freqs 0 5 10.
-
-    Each row trains for --steps or --seconds, by default 120 seconds. The nine rows default to --recipe paper.
-    The same command carries on after an interruption.
-
-    Args:
-        scene: A scene folder. By default, the built-in scene.
-        out: A folder for the runs, table.csv and sheet.png. By default, runs/SCENE-ablation.
-        views: Score at most this many views, evenly spaced.
-        split: The views to score: test, val or train.
-    """
-    from fastnerf.core import distributed
-    from fastnerf.training import ablation
-
-    lists = {name: values for name, values in vars(training).items() if name not in _FIXED}
-    settings: dict[str, Any] = {name: getattr(training, name) for name in _FIXED}
-    settings |= {name: values[0] for name, values in lists.items() if len(values) == 1}
-    sweep = {name: values for name, values in lists.items() if len(values) > 1}
-    table = ablation.ablate(scene, out, sweep, views, split, **settings)
-    distributed.on_first(lambda: print(table))
-
-
 def import_checkpoint(
     checkpoint: Positional[Path],
     scene: Path,
@@ -239,7 +180,6 @@ COMMANDS: dict = {
     "render": render,
     "view": view,
     "mesh": mesh,
-    "ablate": ablate,
     "import": import_checkpoint,
     "export": export_checkpoint,
 }

@@ -4,6 +4,7 @@ import logging
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 import rich.console
@@ -12,6 +13,18 @@ import rich.progress
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 LINE_SECONDS = 10  # between plain lines
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """Drop remarks and warnings, for a look ahead at work that will make them itself or never be done."""
+    logger = logging.getLogger("fastnerf")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def track(items: Sequence[T], label: str) -> Iterator[T]:

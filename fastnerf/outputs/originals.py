@@ -1,11 +1,11 @@
 """Keeping outputs off the photos and videos that scenes are made from."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from fastnerf.core.errors import UserError
+from fastnerf.core.progress import muted
 from fastnerf.scenes import sfm
 from fastnerf.scenes.images import Photo, is_image
 from fastnerf.scenes.layouts import read_capture
@@ -32,14 +32,9 @@ def _is_listed(target: Path, scene: Path | None) -> bool:
 
 def _images(root: Path) -> Iterator[Path]:
     """The image files of the scene at `root`, at every size; none if there is no scene."""
-    logger, views = logging.getLogger("fastnerf.scenes"), []
-    level = logger.level
-    logger.setLevel(logging.ERROR)  # remarks on a scene that nobody asked to read
-    try:
-        with suppress(UserError, OSError):
-            views = [view for split in read_capture(root).splits.values() for view in split]
-    finally:
-        logger.setLevel(level)
+    views = []
+    with muted(), suppress(UserError, OSError):
+        views = [view for split in read_capture(root).splits.values() for view in split]
     for view in views:
         for photo in (view.picture, view.mask):
             if isinstance(photo, Photo):

@@ -1,20 +1,24 @@
 import csv
+import shutil
 from dataclasses import asdict
 
+import numpy as np
 import pytest
 from PIL import Image
 
 from fastnerf.cli import main
 from fastnerf.config import Config
 from fastnerf.core.errors import UserError
+from fastnerf.outputs import metrics
 from fastnerf.runs import format as runs
 from fastnerf.training import ablation
+from fastnerf.training.ablation_table import CAPTION, TILE
 
 TINY = {"steps": 2, "batch_rays": 8, "coarse_samples": 4, "fine_samples": 4, "downscale": 2, "device": "cpu"}
 
 
-def table(folder):
-    with (folder / "table.csv").open(newline="") as file:
+def table(folder, name="table.csv"):
+    with (folder / name).open(newline="") as file:
         return list(csv.DictReader(file))
 
 
@@ -53,7 +57,7 @@ def test_the_nine_rows_carry_on_after_an_interruption(scene, tmp_path, monkeypat
     assert [row["psnr"] for row in table(tmp_path)] == [f"{row.scores.psnr:.2f}" for row in result.rows]
     assert len(runs.load(tmp_path / "5-views-3").cameras["train"]) == 3
     with Image.open(tmp_path / "sheet.png") as sheet:
-        assert sheet.size == (5 * ablation.TILE, 2 * (ablation.TILE + ablation.CAPTION))
+        assert sheet.size == (5 * TILE, 2 * (TILE + CAPTION))
     with pytest.raises(UserError, match="--seed"):
         ablation.ablate(scene, tmp_path, views=1, seed=1, **TINY)
 
@@ -67,6 +71,61 @@ def test_a_sweep_from_the_command_line(scene, tmp_path, capsys):
     assert f"pos-freqs-2{table(tmp_path)[1]['psnr']:>9}" in capsys.readouterr().out
 
 
+def test_a_row_is_reused_only_if_every_setting_matches(scene, tmp_path, monkeypatch):
+    def ablate(out, *frequencies, **settings):
+        return ablation.ablate(scene, out, {"pos_freqs": frequencies}, 1, **TINY | settings).rows
+
+    monkeypatch.chdir(tmp_path)
+    first, two_views = tmp_path / "runs/tiny-ablation", ablate(None, 1, 2, train_views=2)
+    for other in ({}, {"train_views": 2, "batch_rays": None}, {"train_views": 2, "downscale": None}):
+        with pytest.raises(UserError, match="other settings"):
+            ablate(first, 3, 2, **other)
+    assert not (first / "pos-freqs-3").exists()
+    assert ablate(None, 2)[0].config.train_views is None
+    assert table(tmp_path / "runs/tiny-ablation-2")[0]["train_views"] == ""
+
+    assert ablate(None, 2, 3, train_views=2)[0].seconds == two_views[1].seconds
+    assert [row["pos_freqs"] for row in table(first)] == ["1", "2"]
+    assert [row["pos_freqs"] for row in table(first, "table-2.csv")] == ["2", "3"]
+
+
+def test_scenes_and_seeds_give_a_mean_and_a_deviation(scene, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(metrics, "Lpips", lambda _: lambda a, b, mask: float((a != b).float().mean()))
+    other = shutil.copytree(scene, tmp_path / "other")
+    Image.new("RGB", (16, 16), "red").save(other / "test/r_0.png")
+    flags = "--pos-freqs 0 2 --seeds 0 1 --lpips --steps 2 --batch-rays 8 --views 1 --fine-samples 0"
+    main(["ablate", str(scene), str(other), "--out", str(tmp_path / "out"), *flags.split()])
+    each, summary = table(tmp_path / "out", "runs.csv"), table(tmp_path / "out")
+    assert [(row["scene"], row["seed"]) for row in summary] == [("tiny;other", "0;1")] * 2
+    assert each[-1]["folder"] == "other/pos-freqs-2_seed-1" and each[-1]["budget_steps"] == "2"
+    assert runs.read_manifest(tmp_path / "out" / each[-1]["folder"]).config.seed == 1
+    for metric, error in (("psnr", 0.011), ("ssim", 1.1e-4), ("lpips", 1.1e-4)):
+        seeds = np.array([float(row[metric]) for row in each]).reshape(2, 2, 2).mean(axis=0)  # [row, seed]
+        assert [float(row[metric]) for row in summary] == pytest.approx(seeds.mean(axis=1), abs=error)
+        deviations = [float(row[f"{metric}_std"]) for row in summary]
+        assert deviations == pytest.approx(seeds.std(axis=1, ddof=1), abs=2 * error)
+    assert float(summary[0]["psnr_std"]) > 0
+    assert f"{summary[0]['psnr']} +/- {summary[0]['psnr_std']}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, ("fast", 1500, None)),
+        ({"steps": 9}, ("paper", 9, None)),
+        ({"recipe": "paper"}, ("paper", None, 120)),
+    ],
+)
+def test_a_cpu_takes_equal_fast_steps_unless_told_otherwise(settings, expected, scene, tmp_path, monkeypatch):
+    def fit(*_, recipe, steps, seconds, **__):
+        raise KeyboardInterrupt(recipe, steps, seconds)
+
+    monkeypatch.setattr(ablation, "fit", fit)
+    with pytest.raises(KeyboardInterrupt) as stop:
+        ablation.ablate(scene, tmp_path, device="cpu", **settings)
+    assert stop.value.args == expected
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -74,6 +133,8 @@ def test_a_sweep_from_the_command_line(scene, tmp_path, capsys):
         ({"sweep": {"pos_freqs": []}}, "at least one"),
         ({"method": "diver32"}, "NeRF's"),
         ({"views": 0}, "--views"),
+        ({"seeds": [0, 1], "seed": 2}, "not both"),
+        ({"sweep": {"width": [1]}}, "no setting"),
     ],
 )
 def test_bad_requests_fail_before_training(options, message, scene, tmp_path):
