@@ -22,6 +22,7 @@ from fastnerf.core.cameras import Cameras, evenly_spaced
 from fastnerf.core.errors import UserError, check_range, require
 from fastnerf.core.progress import track
 from fastnerf.core.space import INNER
+from fastnerf.outputs import mesh_files
 from fastnerf.outputs.depth import probe, surface_depth
 from fastnerf.outputs.metrics import to_bytes
 from fastnerf.runs.run import Run
@@ -58,12 +59,8 @@ def mesh(
         vertices, faces, colours = _extract(
             run, resolution or (384 if run.model.backend.gpu else 160), box, level
         )
-        if out.suffix.lower() == ".glb":  # glTF's vertex colours are linear
-            colours = torch.where(colours < 0.04045, colours / 12.92, ((colours + 0.055) / 1.055) ** 2.4)
-        if out.suffix.lower() != ".obj" and np.abs(vertices).max() > 1e4 * np.ptp(vertices):
-            log.warning("The scene is far from its origin, and %s rounds to float32. Use .obj.", out.suffix)
         result = trimesh.Trimesh(vertices, faces, vertex_colors=to_bytes(colours).numpy(), process=False)
-        result.export(partial)
+        mesh_files.write(result, partial, np.array(run.space.up))
     log.info("Wrote %s: %d vertices, %d triangles", out, len(vertices), len(faces))
     return result
 
