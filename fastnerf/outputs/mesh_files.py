@@ -41,7 +41,7 @@ def _ply(surface: Any) -> bytes:
 
 
 def _glb(surface: Any, up: np.ndarray) -> bytes:
-    """Vertices are float32 about their own middle. The node, in doubles, puts them back and turns up to +y."""
+    """Vertices are float32 about their middle. The node, in doubles, puts them back and turns up to +y."""
     import trimesh
 
     turn, middle = trimesh.geometry.align_vectors(up, [0, 1, 0]), surface.bounds.mean(axis=0)
