@@ -45,7 +45,7 @@ def _glb(surface: Any, up: np.ndarray) -> bytes:
     import trimesh
 
     turn, middle = trimesh.geometry.align_vectors(up, [0, 1, 0]), surface.bounds.mean(axis=0)
-    centred = trimesh.Trimesh(surface.vertices - middle, surface.faces, process=False)
+    centred: Any = trimesh.Trimesh(surface.vertices - middle, surface.faces, process=False)
     centred.vertex_normals = surface.vertex_normals
     # glTF's vertex colours are linear, where bytes would band the shadows.
     srgb = surface.visual.vertex_colors[:, :3] / 255
