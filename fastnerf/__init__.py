@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from fastnerf.outputs.meshing import mesh as mesh
     from fastnerf.outputs.nerf_pytorch import export_checkpoint as export_checkpoint
     from fastnerf.outputs.nerf_pytorch import import_checkpoint as import_checkpoint
+    from fastnerf.outputs.page import export_page as export_page
     from fastnerf.outputs.rendering import render as render
     from fastnerf.runs.format import load as load
     from fastnerf.runs.run import Run as Run
@@ -43,6 +44,7 @@ _MODULES = {
     "ablate": "training.ablation",
     "import_checkpoint": "outputs.nerf_pytorch",
     "export_checkpoint": "outputs.nerf_pytorch",
+    "export_page": "outputs.page",
     "compose": "outputs.editing",
     "swap": "outputs.editing",
     "Placed": "outputs.editing",

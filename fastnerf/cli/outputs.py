@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from tyro.conf import Positional, arg
 
 from fastnerf.config import Box, Precision
+from fastnerf.core.errors import UserError
 
 Device = Annotated[str, arg(help="auto, cpu, cuda or cuda:N.")]
 Operands = Annotated[Precision, arg(help="Operands of matrix products; auto takes the fastest.")]
@@ -162,17 +163,20 @@ def import_checkpoint(
     )
 
 
-def export_checkpoint(run: Positional[Path], out: Path) -> None:
-    """Write a run as a nerf-pytorch checkpoint.
+def export(run: Positional[Path], out: Path) -> None:
+    """Write a run as a web page, or as a nerf-pytorch checkpoint.
 
     Args:
-        run: A run of NeRF's --recipe paper.
-        out: A .tar.
+        run: A run folder.
+        out: An .html for a DIVeR run, or a .tar for one of NeRF's --recipe paper.
     """
-    from fastnerf.outputs import nerf_pytorch
+    from fastnerf.outputs import nerf_pytorch, page
     from fastnerf.runs import format as runs
 
-    nerf_pytorch.export_checkpoint(runs.load(run, "cpu", "fp32"), out)
+    writers = {".html": page.export_page, ".tar": nerf_pytorch.export_checkpoint}
+    if out.suffix.lower() not in writers:
+        raise UserError(f"Cannot write {out}: --out takes a file ending in .html or .tar")
+    writers[out.suffix.lower()](runs.load(run, "cpu", "fp32"), out)
 
 
 COMMANDS: dict = {
@@ -181,5 +185,5 @@ COMMANDS: dict = {
     "view": view,
     "mesh": mesh,
     "import": import_checkpoint,
-    "export": export_checkpoint,
+    "export": export,
 }

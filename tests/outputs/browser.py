@@ -1,11 +1,14 @@
 """A headless Chromium that reaches only loopback."""
 
+import io
 import shutil
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import pytest
+from PIL import Image
 
 FLAGS = [
     "--enable-unsafe-swiftshader",
@@ -27,6 +30,10 @@ def open_page(width, height):
         page.set_default_timeout(120_000)
         yield page
         browser.close()
+
+
+def screenshot(page):
+    return np.array(Image.open(io.BytesIO(page.screenshot())).convert("RGB"))
 
 
 @contextmanager
