@@ -18,7 +18,7 @@ from fastnerf.models.diver import recipes
 from fastnerf.models.diver.grid import Grid
 from fastnerf.models.diver.networks import Decoder, Generator
 from fastnerf.models.diver.part import Part, draw, pack, stored, unpack
-from fastnerf_kernels.diver import voxels_torch
+from fastnerf_kernels.diver import pack_torch, voxels_torch
 from fastnerf_kernels.diver.decoder_torch import FEATURES
 from fastnerf_kernels.diver.traverse_torch import traverse
 
@@ -82,10 +82,10 @@ class Diver(Model):
         assert config.grid and config.batch_rays
         shape = recipes.grid_shape(config, space, 1)
         voxels = min(math.prod(shape), MOST_VOXELS * config.grid**2)
-        # Features, their gradient and Adam's two moments, as much again in passing, and the look-up tables.
-        field = voxels * (8 * 4 * FEATURES + 64) + 12 * math.prod(shape)
+        # Features, their gradient and Adam's two moments, half as much again in passing, and look-up tables.
+        field = voxels * (6 * 4 * FEATURES + 64) + 12 * math.prod(shape)
         # The kernels reserve a record for every possible hit; PyTorch holds activations for the real ones.
-        hits = config.batch_rays * (80 * sum(shape) if backend.fused else 300 * config.grid)
+        hits = config.batch_rays * (136 * sum(shape) if backend.fused else 300 * config.grid)
         implicit = recipes.has_implicit(config)
         return field + hits + implicit * min(voxels, Generator.CHUNK) * Generator.WIDTH * Generator.DEPTH * 6
 
@@ -110,9 +110,7 @@ class Diver(Model):
     def predict(self, rays: Rays, jitter: Tensor) -> Prediction:
         sums = self._march(self._features(rays), rays, jitter)
         distributed.maximum_(self.peaks)
-        # The released code averages over as many hits a ray as the longest ray has.
-        penalty = SPARSITY * sums.sparsity.mean() / sums.hits.max().clamp(min=1)
-        return Prediction([Pixels(sums.rgb, sums.depth, sums.opacity)], penalty)
+        return Prediction([Pixels(sums.rgb, sums.depth, sums.opacity)], SPARSITY * sums.sparsity)
 
     def groups(self) -> list[Group]:
         if self.plain:
@@ -229,7 +227,7 @@ class Diver(Model):
         query = voxels_torch.Query(
             self.grid.voxels,
             features,
-            self.decoder.packed(self.range),
+            self.backend.op(pack_torch.pack)(*self.decoder.layers(), self.range),
             *rays,
             dtype=self.backend.dtype,
             stop=-1 if self.plain else STOP,

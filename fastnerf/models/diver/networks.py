@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from fastnerf_kernels.diver.decoder_torch import CODE, FEATURES, NARROW, raw_density, trunk
+from fastnerf_kernels.diver.pack_torch import Layers, pack
 
 
 class Decoder(nn.Module):
@@ -34,23 +35,13 @@ class Decoder(nn.Module):
         self.density.weight.div_(factor)
         self.density.bias.div_(factor)
 
+    def layers(self) -> tuple[Layers, Layers]:
+        """Weights, and biases."""
+        found = [layer for name in Layers._fields if (layer := getattr(self, name))]
+        return Layers(*(x.weight for x in found)), Layers(*(x.bias for x in found))
+
     def packed(self, unit: float = 1.0) -> Tensor:
-        """The kernels' matrix, for features given in `unit`s. `feature` is linear, and folds into `view`."""
-        width = self.first.out_features
-        mix, view = self.view.weight.split([width, CODE], dim=1)
-        view_bias = mix @ self.feature.bias + self.view.bias
-        rows = [
-            unit * self.first.weight.T,
-            view.T,
-            F.pad(view_bias[None], (0, 0, 0, 31 - CODE)),
-            self.colour.weight,
-            self.density.weight,
-            self.first.bias[None],
-            self.second.bias[None] if self.second else torch.zeros_like(self.density.weight),
-            F.pad(torch.cat([self.colour.bias, self.density.bias]), (0, width - 4))[None],
-            (mix @ self.feature.weight).T,
-        ]
-        return torch.cat([*rows, self.second.weight.T] if self.second else rows)
+        return pack(*self.layers(), unit)
 
 
 class Generator(nn.Module):

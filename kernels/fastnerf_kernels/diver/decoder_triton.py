@@ -15,6 +15,9 @@ FIRST_BIAS = tl.constexpr(layout.FIRST_BIAS)
 SECOND_BIAS = tl.constexpr(layout.SECOND_BIAS)
 HEAD_BIAS = tl.constexpr(layout.HEAD_BIAS)
 MIX = tl.constexpr(layout.MIX)
+DEPTH, OPACITY, VALUES = map(
+    tl.constexpr, (3, 4, 5)
+)  # columns of a hit's values and a ray's sums, after colour
 
 
 @triton.jit
@@ -25,7 +28,7 @@ def block(START: tl.constexpr, ROWS: tl.constexpr, W: tl.constexpr) -> tl.tensor
 
 @triton.jit
 def matrix(decoder_ptr: tl.tensor, START: tl.constexpr, ROWS: tl.constexpr, W: tl.constexpr) -> tl.tensor:
-    return tl.load(decoder_ptr + block(START, ROWS, W))
+    return tl.load(decoder_ptr + block(START, ROWS, W)).to(tl.float16)
 
 
 @triton.jit
@@ -35,7 +38,7 @@ def head(
     """Some of the four heads as [ROWS, W], with zeros in the other rows."""
     row = tl.arange(0, ROWS)[:, None]
     wanted = (row >= FROM) & (row < TO)
-    return tl.load(decoder_ptr + block(HEADS, ROWS, W), mask=wanted, other=0.0)
+    return tl.load(decoder_ptr + block(HEADS, ROWS, W), mask=wanted, other=0.0).to(tl.float16)
 
 
 @triton.jit
@@ -81,3 +84,27 @@ def activations(
     if W == NARROW:
         hidden = relu(tl.dot(first, layers[1]) + layers[4]).to(tl.float16)
     return first, hidden, relu(tl.dot(hidden, layers[2], shift)).to(tl.float16)
+
+
+@triton.jit
+def load_heads(decoder_ptr: tl.tensor, W: tl.constexpr) -> tuple:
+    bias = tl.load(decoder_ptr + HEAD_BIAS * W + tl.arange(0, 8)[None, :])
+    return tl.trans(head(decoder_ptr, 0, 3, 8, W)), tl.trans(head(decoder_ptr, 3, 4, 8, W)), bias
+
+
+@triton.jit
+def decode(
+    layers: tl.tuple,
+    heads: tl.tuple,
+    mean: tl.tensor,
+    shift: tl.tensor,
+    depth: tl.tensor,  # [hits]
+    W: tl.constexpr,
+    FOLDED: tl.constexpr,
+) -> tuple:
+    """Raw densities [hits], and the values [hits, 8] that compositing weighs: colour, depth, then ones."""
+    column = tl.arange(0, 8)[None, :]
+    _, hidden, mixed = activations(layers, mean, shift, W, FOLDED)
+    raw = tl.dot(mixed, heads[0], tl.dot(hidden, heads[1])) + heads[2]
+    values = tl.where(column < DEPTH, tl.sigmoid(raw), tl.where(column == DEPTH, depth[:, None], 1.0))
+    return tl.sum(tl.where(column == 3, raw, 0.0), axis=1), values

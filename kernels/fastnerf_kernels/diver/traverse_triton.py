@@ -15,17 +15,25 @@ PARALLEL = tl.constexpr(traverse_torch.PARALLEL)
 
 
 @triton.jit
-def load_axis(
-    origins_ptr: tl.tensor,
-    directions_ptr: tl.tensor,
-    frame_ptr: tl.tensor,
-    ray: tl.tensor,
-    size: tl.tensor,
-    AXIS: tl.constexpr,
-) -> tuple:
+def _line(pointers: tl.tuple, ray: tl.tensor, AXIS: tl.constexpr) -> tuple:
+    origins_ptr, directions_ptr, frame_ptr = pointers
     scale = tl.load(frame_ptr + 3)
     origin = (tl.load(origins_ptr + 3 * ray + AXIS) - tl.load(frame_ptr + AXIS)) * scale
-    direction = tl.load(directions_ptr + 3 * ray + AXIS) * scale
+    return origin, tl.load(directions_ptr + 3 * ray + AXIS) * scale
+
+
+@triton.jit
+def load_lines(
+    origins_ptr: tl.tensor, directions_ptr: tl.tensor, frame_ptr: tl.tensor, ray: tl.tensor
+) -> tuple:
+    """The origin and direction along each axis, in voxels."""
+    pointers = origins_ptr, directions_ptr, frame_ptr
+    return _line(pointers, ray, 0), _line(pointers, ray, 1), _line(pointers, ray, 2)
+
+
+@triton.jit
+def mirror(line: tl.tuple, size: tl.tensor) -> tuple:
+    origin, direction = line
     mirrored = direction < 0
     speed = tl.maximum(tl.abs(direction), PARALLEL)
     return tl.where(mirrored, size - origin, origin), speed, 1 / speed, tl.cast(size, tl.int32), mirrored
@@ -69,44 +77,38 @@ def enter(x: tl.tuple, y: tl.tuple, z: tl.tuple) -> tuple:
 
 
 @triton.jit
-def next_hit(
+def step(
     cells_ptr: tl.tensor, x: tl.tuple, y: tl.tuple, z: tl.tuple, place: tl.tuple, going: tl.tensor
 ) -> tuple:
-    """Move the rays that are `going` through their next hit, leaping over empty blocks.
+    """Move the rays that are `going` through one voxel, or over one empty block. It raises an index of each.
 
-    Gives the voxel (negative once a ray has left the grid), the places where the hit begins and ends, and
-    which rays are still inside. Every round raises an index of every searching ray, so the loop ends.
+    Gives the voxel (negative if that was no hit), the new places, and which of the rays are still inside.
     """
-    shortest = tl.rsqrt(x[1] * x[1] + y[1] * y[1] + z[1] * z[1]) * SHORTEST
     i, j, k, t = place
-    hit_i, hit_j, hit_k, hit_t = place
-    voxel = tl.full(i.shape, -1, tl.int32)
-    searching = going
-    while tl.max(searching.to(tl.int32)) > 0:
-        offset = (_unmirrored(x, i) * y[3] + _unmirrored(y, j)) * z[3] + _unmirrored(z, k)
-        cell = tl.load(cells_ptr + offset, mask=searching, other=-1)
-        clear = tl.maximum(-1 - cell, 0)
-        at_x, at_y, at_z = (
-            _crossing(x, i + clear + 1),
-            _crossing(y, j + clear + 1),
-            _crossing(z, k + clear + 1),
-        )
-        leave = tl.minimum(tl.minimum(at_x, at_y), at_z)
-        found = (cell >= 0) & (leave - t > shortest)
-        voxel, hit_t = tl.where(found, cell, voxel), tl.where(found, t, hit_t)
-        hit_i, hit_j, hit_k = tl.where(found, i, hit_i), tl.where(found, j, hit_j), tl.where(found, k, hit_k)
-        i = tl.where(searching, _advance(x, i, clear, at_x, leave), i)
-        j = tl.where(searching, _advance(y, j, clear, at_y, leave), j)
-        k = tl.where(searching, _advance(z, k, clear, at_z, leave), k)
-        t = tl.where(searching, tl.maximum(t, leave), t)
-        going = going & (i < x[3]) & (j < y[3]) & (k < z[3])
-        searching = going & (voxel < 0)
-    return voxel, (hit_i, hit_j, hit_k, hit_t), (i, j, k, t), going
+    offset = (_unmirrored(x, i) * y[3] + _unmirrored(y, j)) * z[3] + _unmirrored(z, k)
+    cell = tl.load(cells_ptr + offset, mask=going, other=-1)
+    clear = tl.maximum(-1 - cell, 0)
+    at_x, at_y, at_z = _crossing(x, i + clear + 1), _crossing(y, j + clear + 1), _crossing(z, k + clear + 1)
+    leave = tl.minimum(tl.minimum(at_x, at_y), at_z)
+    shortest = tl.rsqrt(x[1] * x[1] + y[1] * y[1] + z[1] * z[1]) * SHORTEST
+    voxel = tl.where(leave - t > shortest, cell, -1)
+    i = tl.where(going, _advance(x, i, clear, at_x, leave), i)
+    j = tl.where(going, _advance(y, j, clear, at_y, leave), j)
+    k = tl.where(going, _advance(z, k, clear, at_z, leave), k)
+    t = tl.where(going, tl.maximum(t, leave), t)
+    return voxel, (i, j, k, t), going & (i < x[3]) & (j < y[3]) & (k < z[3])
 
 
 @triton.jit
-def chord(axis: tl.tuple, index: tl.tensor, depth: tl.tensor, length: tl.tensor) -> tuple:
-    """A hit's middle and extent along one axis, in the voxel's own unit cube."""
-    middle = tl.minimum(tl.maximum(axis[0] + axis[1] * depth - index, 0.0), 1.0)
-    extent = axis[1] * length
-    return tl.where(axis[4], 1 - middle, middle), tl.where(axis[4], -extent, extent)
+def next_hit(
+    cells_ptr: tl.tensor, x: tl.tuple, y: tl.tuple, z: tl.tuple, place: tl.tuple, going: tl.tensor
+) -> tuple:
+    """Step each ray through its next hit: as `step`, and also the `t` at which that began."""
+    voxel, began = tl.full(going.shape, -1, tl.int32), place[3]
+    searching = going
+    while tl.max(searching.to(tl.int32)) > 0:
+        began = tl.where(searching, place[3], began)
+        found, place, inside = step(cells_ptr, x, y, z, place, searching)
+        voxel, going = tl.maximum(voxel, found), tl.where(searching, inside, going)
+        searching = inside & (found < 0)
+    return voxel, place, going, began

@@ -35,8 +35,9 @@ class Sums(NamedTuple):
     rgb: Tensor  # [R, 3] weighted, as are the next two
     depth: Tensor  # [R]
     opacity: Tensor  # [R]
-    sparsity: Tensor  # [R] of log(1 + 2 raw_tau²)
-    hits: Tensor  # [R] their number; no gradient
+    # The mean of log(1 + 2 raw_tau²). As in the authors' code, every ray counts as long as the longest.
+    sparsity: Tensor  # []
+    hits: Tensor  # [R] int32
 
 
 class Hits(NamedTuple):
@@ -142,8 +143,8 @@ def march(
     sums, weight = composite(found, rays)
     peaks.scatter_reduce_(0, voxel.long(), weight.detach().float(), "amax")
     terms = torch.log1p(2 * (found.tau if query.rectified else raw_tau).square())
-    sparsity = sums.new_zeros(rays).scatter_add(0, found.ray, terms)
-    count = found.ray.bincount(minlength=rays).to(sums.dtype)
+    count = found.ray.bincount(minlength=rays).int()
+    sparsity = terms.sum() / rays / count.max().clamp(min=1)
     return Sums(sums[:, :3], sums[:, 3], sums[:, 4], sparsity, count)
 
 

@@ -1,54 +1,35 @@
 """Launching DIVeR's kernels to train, to draw, or to list hits."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
 from fastnerf_kernels import hardware
-from fastnerf_kernels.diver.fused_triton import (
-    DEPTH,
-    RAW_TAU,
-    RECORD,
-    SUMS,
-    WEIGHTED,
-    march_backward,
-    march_forward,
-)
+from fastnerf_kernels.diver.decoder_torch import FEATURES
+from fastnerf_kernels.diver.decoder_triton import DEPTH, OPACITY, VALUES
+from fastnerf_kernels.diver.draw_triton import draw_kernel
+from fastnerf_kernels.diver.march_triton import SLOPES, backward_kernel, shade_kernel, trace_kernel
 from fastnerf_kernels.diver.voxels_torch import Hits, Query, Sums
 
 # Tiles of fewer than 64 rows keep the products off Hopper's warpgroup instructions, whose register operands
-# some assemblers corrupt. A lone warp needs no barriers between warps as its rays march. These sizes were
-# chosen from the compiler's register counts and have not been timed.
-RAYS, FORWARD_WARPS = 16, 1
-TILE, BACKWARD_WARPS = 16, 4
-PROGRAMS_PER_PROCESSOR = 2
+# some assemblers corrupt. A lone warp needs no barriers between warps as its rays march.
+DRAW = {"RAYS": 16, "num_warps": 1}
+TRACE = {"RAYS": 32, "num_warps": 1}
+SHADE = {"RAYS": 16, "HITS": 16, "num_warps": 1}
+BACKWARD = {"TILE": 32, "num_warps": 4}
+PROGRAMS_PER_PROCESSOR = 2  # of the backward kernel
 
 
-class _Records(NamedTuple):
-    length: Tensor  # [1] int64
-    owners: Tensor  # [capacity, 2] int32: ray and voxel
-    records: Tensor  # [capacity, RECORD]
-    codes: Tensor  # [R, 32] float16 encoded views, written only for rays with hits
-
-    @classmethod
-    def empty(cls, query: Query) -> "_Records":
-        # Each hit raises one of a ray's three indices, so the list cannot overflow.
-        origins, capacity = query.origins, len(query.origins) * sum(query.voxels.cells.shape)
-        return cls(
-            origins.new_zeros(1, dtype=torch.int64),
-            origins.new_empty(capacity, 2, dtype=torch.int32),
-            origins.new_empty(capacity, RECORD.value),
-            origins.new_empty(len(origins), 32, dtype=torch.float16),
-        )
+def _launch(kernel: triton.JITFunction, programs: int, named: dict[str, Any], tiles: dict[str, int]) -> None:
+    """Pass the kernel those of the `named` values that it takes. A tensor `x` is its `x_ptr`."""
+    taken = {name: named[name.removesuffix("_ptr")] for name in kernel.arg_names if name not in tiles}
+    kernel[(programs,)](**taken, **tiles, enable_fp_fusion=True)
 
 
-def _launch(
-    query: Query,
-    peaks: Tensor | None = None,  # given when training, and then features are not folded
-    records: _Records | None = None,
-) -> Tensor:  # [R, SUMS]
+def _checked(query: Query) -> dict[str, Any]:
+    """The kernels' arguments that come from a query."""
     voxels, features, decoder, origins, directions, views, dtype, stop, jitter, rectified = query
     rays = origins, directions, views
     if dtype != torch.float16:
@@ -57,85 +38,89 @@ def _launch(
         raise ValueError(f"rays must be float32 [R, 3], not {[(x.dtype, x.shape) for x in rays]}")
     if not all(x.is_contiguous() and x.device == origins.device for x in (*voxels, features, decoder, *rays)):
         raise ValueError(f"every tensor must be contiguous and on {origins.device}")
-    sums = origins.new_empty(len(origins), SUMS.value)
-    march_forward[(triton.cdiv(len(origins), RAYS),)](
-        cells_ptr=voxels.cells,
-        corners_ptr=voxels.corners,
-        frame_ptr=voxels.frame,
-        features_ptr=features.half(),
-        decoder_ptr=decoder.half(),
-        origins_ptr=origins,
-        directions_ptr=directions,
-        views_ptr=views,
-        jitter_ptr=None if jitter is None else jitter.contiguous(),
-        peaks_ptr=peaks,
-        sums_ptr=sums,
-        **{f"{name}_ptr": getattr(records, name, None) for name in _Records._fields},
-        rays=len(origins),
-        size_x=voxels.cells.shape[0],
-        size_y=voxels.cells.shape[1],
-        size_z=voxels.cells.shape[2],
-        stop=float(stop),
-        W=decoder.shape[1],
-        FOLDED=peaks is None,
-        RECTIFIED=rectified,
-        RAYS=RAYS,
-        num_warps=FORWARD_WARPS,
-    )
-    return sums
+    return {
+        **query._asdict(),
+        **voxels._asdict(),
+        **dict(zip(("size_x", "size_y", "size_z"), voxels.cells.shape)),
+        "jitter": None if jitter is None else jitter.contiguous(),
+        "rays": len(origins),
+        "most": sum(voxels.cells.shape),  # hits of one ray, since each raises one of its three indices
+        "stop": float(stop),
+        "W": decoder.shape[1],
+        "RECTIFIED": rectified,
+    }
 
 
 class _March(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, features: Tensor, decoder: Tensor, query: Query, peaks: Tensor) -> Tensor:
-        query = query._replace(features=features.half(), decoder=decoder.half())
-        records = _Records.empty(query) if any(ctx.needs_input_grad) else None
-        sums = _launch(query, peaks, records)
-        ctx.save_for_backward(query.voxels.corners, query.features, query.decoder, sums, *(records or ()))
-        ctx.rectified = query.rectified
-        return sums
+    def forward(
+        ctx: Any, features: Tensor, decoder: Tensor, query: Query, peaks: Tensor
+    ) -> tuple[Tensor, ...]:
+        named, new = _checked(query), query.origins.new_empty
+        rays, slots = named["rays"], named["rays"] * named["most"]
+        lists = triton.cdiv(rays, SHADE["RAYS"])
+        saved = {
+            "corners": query.voxels.corners,
+            "decoder": decoder,
+            "codes": new(rays, 32, dtype=torch.float16),
+            "rgb": new(rays, 3),
+            "depth": new(rays),
+            "opacity": new(rays),
+            "totals": query.origins.new_zeros(2),
+            "lengths": new(lists, dtype=torch.int32),
+            "owners": new(slots, 2, dtype=torch.int32),
+            "slopes": new(slots, SLOPES.value),
+            "weights": new(slots, 8, dtype=torch.float16),
+            "means": new(slots, FEATURES, dtype=torch.float16),
+        }
+        named |= saved | {
+            "shifts": new(rays, named["W"]),
+            "counts": new(rays, dtype=torch.int32),
+            "voxels": new(slots, dtype=torch.int32),
+            "spans": new(slots, 2),
+            "hits": new(rays, dtype=torch.int32),
+            "peaks": peaks.view(torch.int32),  # positive floats are ordered as their bits are
+        }
+        _launch(trace_kernel, triton.cdiv(rays, TRACE["RAYS"]), named, TRACE)
+        _launch(shade_kernel, lists, named, SHADE)
+        ctx.save_for_backward(*saved.values())
+        ctx.names, ctx.shape = list(saved), features.shape
+        ctx.numbers = {"lists": lists, "room": SHADE["RAYS"] * named["most"], "W": named["W"]}
+        ctx.set_materialize_grads(False)
+        return saved["rgb"], saved["depth"], saved["opacity"], torch.div(*saved["totals"]), named["hits"]
 
     @staticmethod
-    def backward(ctx: Any, d_sums: Tensor) -> tuple[Tensor | None, ...]:
-        corners, features, decoder, sums, length, owners, records, codes = ctx.saved_tensors
-        d_features = torch.zeros_like(features, dtype=torch.float32)
-        d_decoder = torch.zeros_like(decoder, dtype=torch.float32)
-        _, processors = hardware.properties(sums.device)
-        march_backward[(PROGRAMS_PER_PROCESSOR * processors,)](
-            corners_ptr=corners,
-            features_ptr=features,
-            decoder_ptr=decoder,
-            length_ptr=length,
-            owners_ptr=owners,
-            records_ptr=records,
-            codes_ptr=codes,
-            sums_ptr=sums,
-            d_sums_ptr=d_sums.contiguous(),
-            d_features_ptr=d_features,
-            d_decoder_ptr=d_decoder,
-            W=decoder.shape[1],
-            RECTIFIED=ctx.rectified,
-            TILE=TILE,
-            num_warps=BACKWARD_WARPS,
-        )
-        return d_features, d_decoder, None, None
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *d_sums: Tensor | None) -> tuple[Tensor | None, ...]:
+        named = dict(zip(ctx.names, ctx.saved_tensors)) | ctx.numbers
+        named |= {f"d_{name}": x if x is None else x.contiguous() for name, x in zip(Sums._fields, d_sums)}
+        sizes = [ctx.shape.numel(), named["decoder"].numel()]
+        d_features, d_decoder = named["rgb"].new_zeros(sum(sizes)).split(sizes)
+        named |= {"d_features": d_features, "d_decoder": d_decoder}
+        _, processors = hardware.properties(d_features.device)
+        _launch(backward_kernel, PROGRAMS_PER_PROCESSOR * processors, named, BACKWARD)
+        return d_features.view(ctx.shape), d_decoder.view_as(named["decoder"]), None, None
 
 
 def march(query: Query, peaks: Tensor) -> Sums:
-    leaves = (x if torch.is_grad_enabled() else x.detach() for x in (query.features, query.decoder))
-    rgb, rest = _March.apply(*leaves, query, peaks).split([3, 4], dim=1)
-    depth, opacity, sparsity, count = rest.unbind(dim=1)
-    return Sums(rgb, depth, opacity, sparsity, count.detach())
+    return Sums(*_March.apply(query.features, query.decoder, query, peaks))
+
+
+def _draw(query: Query, length: Tensor | None, owners: Tensor | None, listed: Tensor | None) -> Tensor:
+    sums = query.origins.new_empty(len(query.origins), VALUES.value)
+    named = _checked(query) | {"sums": sums, "length": length, "owners": owners, "listed": listed}
+    _launch(draw_kernel, triton.cdiv(len(sums), DRAW["RAYS"]), named, DRAW)
+    return sums
 
 
 def hits(query: Query) -> Hits:
-    found = _Records.empty(query)
-    _launch(query, records=found)
-    length = int(found.length)  # waits for the device
-    records = found.records[:length].clone()  # frees the unused capacity
-    tau = records[:, RAW_TAU.value].relu()
-    return Hits(found.owners[:length, 0].long(), records[:, DEPTH.value], tau, records[:, :3])
+    slots, length = len(query.origins) * sum(query.voxels.cells.shape), query.origins.new_zeros(1).long()
+    owners, listed = length.new_empty(slots), query.origins.new_empty(slots, VALUES.value)
+    _draw(query, length, owners, listed)
+    count = int(length)  # waits for the device
+    owners, listed = owners[:count].clone(), listed[:count].clone()  # frees the unused room
+    return Hits(owners, listed[:, DEPTH.value], listed[:, OPACITY.value], listed[:, :3])
 
 
 def draw(query: Query) -> Tensor:
-    return _launch(query)[:, : WEIGHTED.value]
+    return _draw(query, None, None, None)

@@ -66,7 +66,9 @@ def test_opacity_counts_voxels_and_ignores_chord_length():
     assert sums.hits.tolist() == [5, 1, 0]
     torch.testing.assert_close(sums.opacity, 1 - torch.exp(-0.3 * sums.hits))
     torch.testing.assert_close(sums.rgb, sums.opacity[:, None].expand(3, 3) / 2)
-    torch.testing.assert_close(sums.sparsity, sums.hits * math.log(1 + 2 * 0.3**2))
+    torch.testing.assert_close(
+        sums.sparsity, sums.hits.sum() / (3 * sums.hits.max()) * math.log(1 + 2 * 0.3**2)
+    )
     torch.testing.assert_close(peaks, torch.exp(-0.3 * torch.arange(5)) * (1 - math.exp(-0.3)))
 
 

@@ -4,12 +4,16 @@ import pytest
 import torch
 
 from fastnerf.core.backend import Backend
-from fastnerf_kernels.diver import voxels_torch
+from fastnerf.models.diver.networks import Decoder
+from fastnerf_kernels.diver import pack_torch, voxels_torch
 from fastnerf_kernels.diver.decoder_torch import fold_features
 from fastnerf_kernels.diver.voxels_torch import Query
 from tests.compiling import SHARED_BYTES, compiled
 from tests.models.diver.fields import random_field, random_rays
 from tests.tolerance import assert_close
+
+LUCK = 2e-4  # fp16's rounding; in a single sum, PyTorch's errors may happen to cancel
+TARGETS = SHARED_BYTES | {100: 227 * 1024}
 
 
 def contenders(operation, device):
@@ -34,20 +38,20 @@ def test_march_and_its_gradients(device, width, count, stop, random, density):
     voxels, *field = random_field(width, device, density=density)
     rays = random_rays(count, device)
     jitter = torch.rand(count, device=device) if random else None
-    upstream = torch.randn(count, 6, device=device)
+    upstream = torch.randn(count, 5, device=device)
     results = []
     for march, kind, dtype in contenders(voxels_torch.march, device):
         features, decoder = (x.to(kind, copy=True).requires_grad_() for x in field)
         peaks = torch.zeros(len(voxels.corners), device=device)
         query = Query(voxels, features, decoder, *(x.to(kind) for x in rays), dtype, stop, jitter, stop > 0)
         sums = march(query, peaks)
-        (torch.column_stack(sums[:4]) * upstream).sum().backward()
+        ((torch.column_stack(sums[:3]) * upstream).sum() + count * sums.sparsity).backward()
         results.append(
             sums._asdict() | {"peaks": peaks.double(), "features": features.grad, "decoder": decoder.grad}
         )
     assert torch.equal(results[0].pop("hits").long(), results[2]["hits"].long())
     for name in results[0]:
-        assert_close(*(result[name] for result in results), name)
+        assert_close(*(result[name] for result in results), name, LUCK if name == "sparsity" else 1e-6)
 
 
 @pytest.mark.parametrize("width", [32, 64])
@@ -73,6 +77,36 @@ def test_draw_matches_training(device, width):
     torch.testing.assert_close(fused, torch.column_stack(trained[:3]), rtol=0, atol=5e-3)
 
 
+@pytest.mark.parametrize("output", ["rgb", "depth", "opacity", "sparsity"])
+def test_each_output_alone_has_its_gradient(device, output):
+    """The grid is long, so that a ray's hits fill several tiles."""
+    voxels, *field = random_field(64, device, shape=(110, 2, 2), density=0.02)
+    directions = torch.tensor([1.0, 0, 0], device=device) + 0.003 * torch.randn(3, 3, device=device)
+    origins, results = torch.tensor([-2, -0.5, -0.7], device=device).repeat(3, 1), []
+    for march, kind, dtype in contenders(voxels_torch.march, device):
+        leaves = [x.to(kind, copy=True).requires_grad_() for x in field]
+        rays = (x.to(kind) for x in (origins, directions, directions))
+        sums = march(
+            Query(voxels, *leaves, *rays, dtype, 1e-4), torch.zeros(len(voxels.corners), device=device)
+        )
+        value = getattr(sums, output)
+        results.append([value, *torch.autograd.grad(16 * value.sum(), leaves)])
+        assert sums.hits.max() > 32
+    for values in zip(*results):
+        assert_close(*values, floor=LUCK)
+
+
+@pytest.mark.parametrize("width", [32, 64])
+def test_pack_and_its_gradients(device, width):
+    decoder, results = Decoder(width).to(device), []
+    upstream = torch.randn_like(decoder.packed())
+    for pack, kind, _ in contenders(pack_torch.pack, device):
+        packed = pack(*decoder.to(kind).layers(), 4.0)
+        results.append([packed, *torch.autograd.grad(packed, list(decoder.parameters()), upstream.to(kind))])
+    for values in zip(*results):
+        assert_close(*values)
+
+
 def test_hits(device):
     voxels, *field = random_field(32, device)
     rays, results = random_rays(33, device), []
@@ -94,7 +128,7 @@ def test_a_batch_that_misses_has_zero_gradients(device):
             Query(voxels, *leaves, away, away, away, dtype, 0.01, None),
             torch.zeros(len(voxels.corners), device=device),
         )
-        total = torch.column_stack(sums).abs().sum() + sums.rgb.sum()
+        total = sum(x.abs().sum() for x in sums) + sums.rgb.sum()
         assert total == 0
         assert not any(gradient.any() for gradient in torch.autograd.grad(total, leaves))
 
@@ -119,9 +153,10 @@ def launch_others(arch):
 
 
 def launch(width, jitter, name, rectified=False):
-    from fastnerf_kernels.diver import voxels_triton
+    from fastnerf_kernels.diver import pack_triton, voxels_triton
 
     voxels, features, decoder = random_field(width, "cpu")
+    decoder = pack_triton.pack(*Decoder(width).layers(), 1.0) if name == "march" else decoder.half()
     rest = (decoder, *random_rays(100, "cpu"), torch.float16, 0.01, jitter, rectified)
     if name == "march":
         peaks = torch.zeros(len(voxels.corners))
@@ -131,12 +166,13 @@ def launch(width, jitter, name, rectified=False):
 
 
 @pytest.mark.parametrize(
-    ("launches", "arch"), [*((launch_common, arch) for arch in SHARED_BYTES), (launch_others, 90)]
+    ("launches", "arch"), [*((launch_common, arch) for arch in TARGETS), (launch_others, 90)]
 )
 def test_kernels_compile(device, launches, arch):
     kernels = compiled(launches, arch)
-    assert {kernel.name for kernel in kernels} == {"march_forward", "march_backward"}
+    products = {"trace_kernel", "shade_kernel", "backward_kernel", "draw_kernel"}
+    assert {kernel.name for kernel in kernels} == products | {"pack_kernel", "unpack_kernel"}
     for kernel in kernels:
-        assert kernel.shared <= SHARED_BYTES[arch], kernel
+        assert kernel.shared <= TARGETS[arch], kernel
         assert kernel.spills <= 512, kernel  # a lone warp cannot hold all of the wide decoder
-        assert kernel.mma and not kernel.register_operands, kernel
+        assert bool(kernel.mma) == (kernel.name in products) and not kernel.register_operands, kernel

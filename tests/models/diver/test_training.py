@@ -143,6 +143,8 @@ def test_a_tiny_budget_gives_a_valid_run(small_scene, tmp_path, capsys, recipe):
             recipe,
             "--steps",
             "3",
+            "--device",
+            "cpu",
         ]
     )
     assert "The budget ran out on a grid of 4, short of 16" in capsys.readouterr().err
