@@ -15,8 +15,8 @@ from fastnerf.core.cameras import evenly_spaced
 from fastnerf.models.select import model_class
 from fastnerf.outputs.evaluation import compare
 from fastnerf.outputs.metrics import psnr
+from fastnerf.runs.check import checked
 from fastnerf.runs.run import Run
-from fastnerf.training.kernel_check import check_kernels
 from fastnerf.training.loop import Trainer
 
 MARKS = (
@@ -55,15 +55,15 @@ def test_time_to_quality(benchmark, request, backend, data, tiny, name):
 
     start = time.perf_counter()
     scene = load_scene(data and data / "nerf_synthetic/lego", config)
-    config = kind.complete(config, scene.space, backend, int(scene.splits["train"].cameras.sizes.max()))
+    cameras, checking = scene.splits["train"].cameras, time.perf_counter()
+    backend = checked(backend, config, scene.space, cameras)
+    compile_seconds = time.perf_counter() - checking
+    config = kind.complete(config, scene.space, backend, int(cameras.sizes.max()))
     trainer = Trainer(kind(config, scene.space, backend).to(backend.device), scene)
-    loaded = time.perf_counter()
-    if backend.fused:
-        check_kernels(trainer.model, trainer.batches.draw().rays)
     if rival:
         trainer.model.batches = trainer.batches
     synchronize()
-    compiled = time.perf_counter()
+    loaded = time.perf_counter()
     run, curve, test = Run(trainer.model, {}, None, None), [], scene.splits["test"]
 
     def train():
@@ -85,8 +85,8 @@ def test_time_to_quality(benchmark, request, backend, data, tiny, name):
         label="nerfacc's settings on our PyTorch path" if rival else name,
         scene=scene.describe().splitlines()[0],
         backend=str(trainer.model.backend),
-        load_seconds=loaded - start,
-        compile_seconds=compiled - loaded,
+        load_seconds=loaded - start - compile_seconds,
+        compile_seconds=compile_seconds,
         train_seconds=trainer.seconds,
         steps=trainer.step,
         skipped_steps=int(trainer.optimizer.skipped),

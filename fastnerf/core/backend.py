@@ -5,16 +5,19 @@ import logging
 import os
 import re
 import sys
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import psutil
 import torch
 
+from fastnerf.core import requirements
 from fastnerf.core.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -27,17 +30,19 @@ class Backend:
     device: torch.device
     dtype: torch.dtype = torch.float32  # of the operands of matrix products
     fused: bool = False  # whether the Triton kernels run
+    tiling: tuple[int, ...] = ()  # one of the model's `tilings`; () is always a safe default
 
     @property
     def gpu(self) -> bool:
         return self.device.type == "cuda"
 
     def op(self, definition: Operation) -> Operation:
-        """A function of a `NAME_torch` module or, when fused, its twin in `NAME_triton`."""
+        """The definition itself or, when fused, its twin."""
         if not self.fused:
             return definition
-        module = import_module(definition.__module__.removesuffix("_torch") + "_triton")
-        return getattr(module, definition.__name__)
+        from fastnerf_kernels.twins_triton import TWINS
+
+        return cast(Operation, TWINS[definition])
 
     @property
     def generator(self) -> torch.Generator:
@@ -47,6 +52,15 @@ class Backend:
     def current(self) -> AbstractContextManager:
         """Triton launches on a thread's current GPU; within this block that is the backend's."""
         return torch.cuda.device(self.device) if self.gpu else nullcontext()
+
+    def synchronize(self) -> None:
+        """Wait for all work that is queued on the device."""
+        if self.gpu:
+            torch.cuda.synchronize(self.device)
+
+    def kernels_loaded(self) -> int:
+        """A count that grows whenever Triton compiles a kernel, or reads one from its cache."""
+        return len(_loaded_kernels()) if self.fused else 0
 
     def free_memory(self) -> int:
         """Bytes that can still be allocated on the device."""
@@ -77,9 +91,10 @@ def choose(device: str = "auto", precision: str = "auto") -> Backend:
     """The fastest backend that the flags allow. A GPU becomes the current device, where Triton launches."""
     if precision != "auto" and precision not in DTYPES:
         raise UserError(f"--precision must be auto, fp16, bf16 or fp32, not {precision!r}")
-    if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    if device == "cpu":
+    if not (match := re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", device)):
+        raise UserError(f"--device must be auto, cpu, cuda or cuda:N, not {device!r}")
+    index = int(match[1] or os.environ.get("LOCAL_RANK", 0))
+    if device == "cpu" or not _gpu_usable(device, index):
         if precision == "fp16" and os.environ.get("TRITON_INTERPRET") != "1":
             raise UserError("--precision fp16 is for GPUs. On a CPU use auto, bf16 or fp32.")
         dtype = DTYPES.get(
@@ -87,19 +102,36 @@ def choose(device: str = "auto", precision: str = "auto") -> Backend:
         )
         _keep_freed_memory()
         return Backend(torch.device("cpu"), dtype, fused=precision == "fp16")
-    if not (match := re.fullmatch(r"cuda(?::(\d+))?", device)):
-        raise UserError(f"--device must be auto, cpu, cuda or cuda:N, not {device!r}")
-    index = int(match[1] or os.environ.get("LOCAL_RANK", 0))
-    if index >= torch.cuda.device_count():
-        raise UserError(
-            f"--device {device}: PyTorch sees {torch.cuda.device_count()} GPUs. Try --device cpu."
-        )
     torch.cuda.set_device(index)
     dtype = DTYPES.get(precision, torch.float16)
-    obstacle = _triton_obstacle() if dtype == torch.float16 else None
+    obstacle = requirements.triton_obstacle() if dtype == torch.float16 else None
     if obstacle:
         log.warning("Using PyTorch instead of the Triton kernels: %s", obstacle)
     return Backend(torch.device("cuda", index), dtype, fused=dtype == torch.float16 and not obstacle)
+
+
+def _gpu_usable(device: str, index: int) -> bool:
+    """If not, `auto` says why wherever there is a card, and any other choice is refused."""
+    with warnings.catch_warnings(action="ignore"):  # PyTorch's own run to many lines
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        if index < count:
+            obstacle = requirements.card_obstacle(index)
+        else:
+            obstacle = None if count else requirements.driver_obstacle()
+    if obstacle and device != "auto":
+        raise UserError(f"--device {device}: {obstacle}")
+    if obstacle:
+        log.warning("Using the CPU instead of the GPU: %s", obstacle)
+    elif index >= count and (count or device != "auto"):
+        raise UserError(f"--device {device}: PyTorch sees {count} GPUs. Try --device cpu.")
+    return index < count and not obstacle
+
+
+@cache
+def _loaded_kernels() -> list[None]:
+    loaded: list[None] = []
+    import_module("triton").knobs.runtime.kernel_load_end_hook.add(lambda *_: loaded.append(None))
+    return loaded
 
 
 def _keep_freed_memory() -> None:
@@ -107,14 +139,3 @@ def _keep_freed_memory() -> None:
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD
         mallopt(-4, 0)  # M_MMAP_MAX
-
-
-def _triton_obstacle() -> str | None:
-    major, minor = torch.cuda.get_device_capability()
-    if major < 8 or torch.version.hip:
-        return f"they need an NVIDIA GPU of compute capability 8.0 or later, and this is {major}.{minor}"
-    try:
-        import_module("triton").runtime.driver.active.get_current_target()  # builds Triton's C launcher
-    except Exception as error:  # a missing package, compiler, header or driver library
-        return f"{type(error).__name__}: {error}".splitlines()[0]
-    return None

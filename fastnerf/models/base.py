@@ -57,6 +57,11 @@ class Model(nn.Module, ABC):
     def memory(cls, config: Config, space: Space, backend: Backend) -> int:
         """An estimate of the bytes that training needs, the images aside."""
 
+    @classmethod
+    def tilings(cls, backend: Backend) -> list[tuple[int, ...]]:
+        """Candidates for `Backend.tiling`. The first use on a card keeps the fastest that is right there."""
+        return [()]
+
     @abstractmethod
     def render(self, rays: Rays) -> Pixels:
         """Repeatable pixels, without gradients. Leaves the model and the random state as they are."""

@@ -18,6 +18,7 @@ from fastnerf.core.errors import UserError, check_range
 from fastnerf.core.space import Space
 from fastnerf.models.nerf import PaperNerf
 from fastnerf.models.nerf.network import Layers, Network
+from fastnerf.runs import check
 from fastnerf.runs import format as runs
 from fastnerf.runs.run import Run
 from fastnerf.scenes import Split, load_scene
@@ -62,7 +63,7 @@ def import_checkpoint(
     chosen = backend.choose(config.device, config.precision)
     size = int(source.splits["train"].cameras.sizes.max())
     config = PaperNerf.complete(replace(config, downscale=source.downscale), space, chosen, size)
-    model = PaperNerf(config, space, chosen)
+    model = PaperNerf(config, space, check.checked(chosen, config, space, source.splits["train"].cameras))
     for network, state in zip(_networks(model), states):
         network.load_layers(_layers(checkpoint, state, network.layers()))
     cameras = {name: split.cameras for name, split in source.splits.items()}

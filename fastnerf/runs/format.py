@@ -20,6 +20,7 @@ from fastnerf.core.errors import UserError
 from fastnerf.core.files import atomic
 from fastnerf.core.space import Space
 from fastnerf.models.select import model_class
+from fastnerf.runs import check
 from fastnerf.runs.run import Run
 from fastnerf.scenes import Scene, load_scene
 
@@ -57,14 +58,14 @@ def load(folder: str | os.PathLike, device: str = "auto", precision: str = "auto
         raise UserError(
             f"{folder} has no {MODEL}. If training was cut short, repeat its command with --resume."
         )
+    cameras = read_cameras(folder)
+    chosen = check.checked(chosen, manifest.config, manifest.space, cameras.get("train"))
     with torch.random.fork_rng(devices=[]):
         model = model_class(manifest.config)(manifest.config, manifest.space, chosen)
     with reading(folder / MODEL):
         tensors, position = read_tensors(folder / MODEL)
         model.restore(tensors)
-    return Run(
-        model.to(chosen.device), read_cameras(folder), manifest.scene, folder, position.step, position.seconds
-    )
+    return Run(model.to(chosen.device), cameras, manifest.scene, folder, position.step, position.seconds)
 
 
 def create(folder: Path, run: Run) -> None:

@@ -1,6 +1,10 @@
 """Saving a trainer into its run folder, and carrying on from there."""
 
+from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
+
+from torch import Tensor
 
 from fastnerf.core.errors import UserError
 from fastnerf.core.files import atomic
@@ -30,10 +34,8 @@ class Saver:
                 f"Training diverged by step {trainer.step}. Earlier saves are kept. Try --precision fp32."
             )
         position = Position(trainer.step, trainer.seconds, finished)
-        # The resume file holds the model too, so that it is whole whenever the process dies.
-        state = {f"model.{name}": tensor for name, tensor in model.state_dict().items()} | trainer.tensors()
         with atomic(self.folder / MODEL) as model_file, atomic(self.folder / RESUME) as resume_file:
-            resume_file.write_bytes(runs.serialize(state, position))
+            resume_file.write_bytes(runs.serialize(state(trainer), position))
             model_file.write_bytes(runs.serialize(model.export(), position))
             if self.replacing:
                 for name in (MODEL, RESUME, PREVIEW):
@@ -42,15 +44,27 @@ class Saver:
                 self.begin()
 
 
+def state(trainer: Trainer) -> dict[str, Tensor]:
+    """A copy of all that resuming needs. It holds the model too, so it is whole whenever the process dies."""
+    model = {f"model.{name}": tensor for name, tensor in trainer.model.state_dict().items()}
+    return {name: tensor.detach().clone() for name, tensor in (model | trainer.tensors()).items()}
+
+
+def resumed(model: Model, scene: Scene, tensors: dict[str, Tensor], guard: Callable = nullcontext) -> Trainer:
+    """A trainer in that `state`. The tensors are used within `guard()`."""
+    with guard():
+        model.restore(runs.section(tensors, "model"))
+    trainer = Trainer(model.to(model.backend.device), scene)
+    with guard():
+        for name, tensor in trainer.tensors().items():
+            tensor.copy_(tensors[name])
+    trainer.optimizer.scale.clamp_(max=trainer.optimizer.max_scale)  # the precision may have changed
+    return trainer
+
+
 def restore(folder: Path, model: Model, scene: Scene) -> tuple[Trainer, bool]:
     """The trainer as it was saved, and whether it has nothing left to do."""
     tensors, position = runs.read_tensors(folder / RESUME)
-    with runs.reading(folder / RESUME):
-        model.restore(runs.section(tensors, "model"))
-    trainer = Trainer(model.to(model.backend.device), scene)
-    with runs.reading(folder / RESUME):
-        for name, tensor in trainer.tensors().items():
-            tensor.copy_(tensors[name])
+    trainer = resumed(model, scene, tensors, lambda: runs.reading(folder / RESUME))
     trainer.step, trainer.seconds = position.step, position.seconds
-    trainer.optimizer.scale.clamp_(max=trainer.optimizer.max_scale)  # the precision may have changed
     return trainer, position.finished and trainer.progress >= 1

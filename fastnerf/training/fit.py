@@ -15,12 +15,11 @@ from fastnerf.config import Config
 from fastnerf.core import backend, distributed, peers
 from fastnerf.core.errors import UserError, require
 from fastnerf.models.select import model_class
-from fastnerf.runs import claim
+from fastnerf.runs import check, claim
 from fastnerf.runs import format as runs
 from fastnerf.runs.run import Run
 from fastnerf.scenes import Scene, load_scene, needs_poses, sfm
 from fastnerf.training import checkpoint, defaults
-from fastnerf.training.kernel_check import check_kernels
 from fastnerf.training.loop import Trainer
 from fastnerf.training.monitor import Reporter, write_preview
 
@@ -63,8 +62,6 @@ def fit(
         run, data, trainer, done = _prepare(folder, source, config, chosen, resume)
         if done:
             log.info("%s has finished already; a larger --steps or --seconds trains it further.", folder)
-        elif run.model.backend.fused:
-            check_kernels(run.model, trainer.batches.draw().rays)
         with ExitStack() as watching:
             if watch:
                 distributed.on_first(lambda: bool(watching.enter_context(watch(run))))
@@ -94,17 +91,20 @@ def _prepare(
     scene = load_scene(source, config)
     if saved and not runs.same_cameras(scene.splits["train"].cameras, runs.read_cameras(folder)["train"]):
         raise UserError(f"Cannot resume {folder} on {scene.name}: it was trained on other cameras.")
+    space, cameras = manifest.space if saved else scene.space, scene.splits["train"].cameras
+    model_class(config).complete(config, space, chosen, int(cameras.sizes.max()))  # refuses before the wait
+    chosen = check.agreed(chosen, config, space, cameras)
     config, scene = defaults.plan(config, scene, chosen, builtin=source is None)
     if (config.batch_rays or 0) % distributed.size():
         raise UserError(f"--batch-rays {config.batch_rays} must divide among {distributed.size()} processes.")
     torch.manual_seed(config.seed)
-    model = model_class(config)(config, manifest.space if saved else scene.space, chosen)
+    model = model_class(config)(config, space, chosen)
     if saved:
         trainer, done = checkpoint.restore(folder, model, scene)
     else:
         trainer, done = Trainer(model.to(chosen.device), scene), False
-    cameras = {name: split.cameras for name, split in scene.splits.items()}
-    return Run(model, cameras, source, folder, trainer.step, trainer.seconds), scene, trainer, done
+    splits = {name: split.cameras for name, split in scene.splits.items()}
+    return Run(model, splits, source, folder, trainer.step, trainer.seconds), scene, trainer, done
 
 
 @peers.needed()
@@ -136,7 +136,8 @@ def _train(run: Run, trainer: Trainer, tensorboard: bool, done: bool) -> None:
                 reporter.update()
             if trainer.seconds >= saved + SAVE_SECONDS:
                 saved = trainer.seconds
-                distributed.on_first(lambda: save(finished=False))
+                with trainer.clock.stopped():
+                    distributed.on_first(lambda: save(finished=False))
         if not (stop or done):
             with run.lock:
                 trainer.finish()

@@ -1,17 +1,17 @@
 """The training step and the loop round it. Saving, logging and stopping belong to the caller."""
 
-import time
+import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from fastnerf.core import distributed
 from fastnerf.models.base import Group, Model
 from fastnerf.scenes import Scene
 from fastnerf.training.batches import Batch, Batches
+from fastnerf.training.clock import Clock
 from fastnerf.training.cuda_graph import Graphed
 from fastnerf.training.optim import Optimizer
 
@@ -29,7 +29,7 @@ class Trainer:
         views = len(scene.splits["train"]) if scene.space.kind == "unbounded" else 0
         self.exposure = nn.Parameter(torch.zeros(views, 3, device=device))
         self.error = torch.zeros((), device=device)  # running mean squared error
-        self.step, self.seconds = 0, 0.0
+        self.step, self.seconds, self.clock = 0, 0.0, Clock(model.backend)
         self.optimizer = self._optimizer()
         self.graph: Graphed | None = None
 
@@ -49,11 +49,11 @@ class Trainer:
         self.error.lerp_(self.batches.report(batch, error.detach()), torch.where(self.error > 0, 0.1, 1.0))
         return torch.as_tensor(loss)
 
-    def train(self, lock: AbstractContextManager | None = None) -> Iterator[None]:
+    def train(self, lock: "threading.RLock | None" = None) -> Iterator[None]:
         """Take steps until the budget is spent, each under `lock`, yielding after each."""
-        start = time.perf_counter() - self.seconds
+        self.clock.start(self.seconds)
         while self.progress < 1:
-            with lock or nullcontext():
+            with self.clock.holding(lock) if lock else nullcontext():
                 # The random state follows from the seed and step alone, so resuming restores it exactly.
                 self.model.backend.generator.manual_seed(self.config.seed * 2654435761 + self.step)
                 self._maintain(self.progress)
@@ -62,7 +62,7 @@ class Trainer:
                 self.optimizer.set_rate(self.model.rate(self.step, self.progress))
                 self._advance()
             self.step += 1
-            self.seconds = distributed.latest(time.perf_counter() - start)
+            self.seconds = self.clock.read()
             yield
 
     def finish(self) -> None:

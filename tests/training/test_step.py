@@ -1,6 +1,5 @@
 """The step: batches, and training through the kernels."""
 
-import logging
 from dataclasses import replace
 
 import pytest
@@ -13,7 +12,6 @@ from fastnerf.core.backend import Backend
 from fastnerf.core.space import Space
 from fastnerf.models.select import model_class
 from fastnerf.training.batches import Batches
-from fastnerf.training.kernel_check import check_kernels
 from fastnerf.training.loop import Trainer
 
 CPU = Backend(torch.device("cpu"))
@@ -47,25 +45,6 @@ def test_training_through_the_kernels_follows_pytorch(scene, device, settings, s
         assert training.optimizer.skipped == 0
     assert errors[1] == pytest.approx(errors[0], rel=0.02)
     assert torch.cosine_similarity(*moves, dim=0) > 0.9
-
-
-@pytest.mark.parametrize("fault", [None, "wrong", "no compiler"])
-def test_faulty_kernels_fall_back_to_pytorch_in_one_line(scene, device, monkeypatch, caplog, fault):
-    from fastnerf_kernels.nerf import render_triton
-
-    backward = render_triton.field_backward
-
-    def faulty(*arguments):
-        if fault == "no compiler":
-            raise RuntimeError("Failed to find C compiler.\nMore")
-        return tuple(x * (2 if fault else 1) for x in backward(*arguments))
-
-    monkeypatch.setattr(render_triton, "field_backward", faulty)
-    monkeypatch.setattr(logging.getLogger("fastnerf"), "handlers", [])
-    training = trainer(load_scene(scene), Backend(device, torch.float16, fused=True), steps=1, batch_rays=8)
-    check_kernels(training.model, training.batches.draw().rays)
-    assert training.model.backend.fused == (fault is None)
-    assert len(caplog.text.splitlines()) == (fault is not None)
 
 
 def test_a_batch_that_misses_the_box_has_no_gradient(scene):

@@ -1,0 +1,17 @@
+"""Each definition, and the twin that does its work in Triton."""
+
+from collections.abc import Callable
+
+from fastnerf_kernels import optim_torch, optim_triton
+from fastnerf_kernels.diver import voxels_torch, voxels_triton
+from fastnerf_kernels.nerf import occupancy_torch, occupancy_triton, render_torch, render_triton
+
+TWINS: dict[Callable, Callable] = {
+    optim_torch.Descent: optim_triton.Descent,
+    render_torch.render: render_triton.render,
+    occupancy_torch.march: occupancy_triton.march,
+    occupancy_torch.refresh_: occupancy_triton.refresh_,
+    voxels_torch.march: voxels_triton.march,
+    voxels_torch.hits: voxels_triton.hits,
+    voxels_torch.draw: voxels_triton.draw,
+}
