@@ -45,7 +45,7 @@ class Space:
     background: Vector = (1.0, 1.0, 1.0)  # seen where a ray stops nowhere
 
     def rays(self, origins: Tensor, directions: Tensor) -> Rays:  # [R, 3] each, in the scene's coordinates
-        origins, directions = self._aligned(origins, directions)
+        origins, directions = self.aligned(origins, directions)
         views = F.normalize(directions, dim=1, eps=1e-30)
         if self.kind == "forward":
             focal = constant(self.ndc, origins.device, origins.dtype)
@@ -66,13 +66,13 @@ class Space:
     ) -> Tensor:  # [R] opacity * t along the scene's rays
         if self.kind != "forward":
             return depth
-        origins, directions = self._aligned(origins, directions)
+        origins, directions = self.aligned(origins, directions)
         t = (depth / opacity.clamp(min=1e-10)).clamp(max=1 - 1e-3)  # t = 1 is infinitely far
         return (opacity * (origins[:, 2] + 1 / (1 - t)) / (-directions[:, 2]).clamp(min=1e-20)).float()
 
     def points(self, points: Tensor) -> Tensor:  # [N, 3] in the scene's coordinates
         """Model coordinates of points: after NDC, before contraction."""
-        points = self._aligned(points, points)[0]
+        points = self.aligned(points, points)[0]
         if self.kind == "forward":
             depth = (-points[:, 2:]).clamp(min=1e-6)
             focal = constant(self.ndc, points.device, points.dtype)
@@ -97,7 +97,7 @@ class Space:
         planes = (box[:, None] - rays.origins) / torch.where(rays.directions == 0, 1e-20, rays.directions)
         return planes.amin(dim=0).amax(dim=1).clamp(min=0), planes.amax(dim=0).amin(dim=1)
 
-    def _aligned(self, origins: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
+    def aligned(self, origins: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
         # float64, because surveyed scenes lie millions of units from their origin.
         matrix = self.scale * constant(self.rotation, origins.device, torch.float64).T
         centre = constant(self.centre, origins.device, torch.float64)

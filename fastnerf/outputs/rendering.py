@@ -129,6 +129,8 @@ def _open(
 
 
 def _frame(run: Run, cameras: Cameras, index: int, span: tuple[float, float] | None, opacity: bool) -> Frame:
+    if not (span or opacity):
+        return {".png": run.render_bytes(cameras, index).numpy()}
     pixels = run.render_view(cameras, index)
     frame = {".png": to_bytes(pixels.rgb)}
     if span:

@@ -1,6 +1,7 @@
 """A trained scene, ready to render."""
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,9 @@ from torch import Tensor
 from fastnerf.config import Config
 from fastnerf.core.cameras import Cameras
 from fastnerf.core.errors import UserError
-from fastnerf.core.space import Space, constant
+from fastnerf.core.space import Rays, Space, constant
 from fastnerf.models.base import Model, Pixels
+from fastnerf_kernels import frame_torch
 
 
 @dataclass(eq=False)
@@ -71,11 +73,39 @@ class Run:
             result = torch.empty(width * height, 5, device=device)
         for start in range(0, width * height, size):
             with self.lock:
-                pixel = torch.arange(start, min(start + size, width * height), device=device)
-                xy = torch.stack([pixel % width, pixel // width], dim=1) + 0.5
-                result[start : start + size] = self._render(*camera.rays(pixel.new_zeros(1), xy))
+                pixels = range(width * height)[start : start + size]
+                result[start : start + size] = self._render(*_rays(camera, width, pixels))
         with self.lock:
             return _unpack(result.cpu().view(height, width, 5))
+
+    @torch.no_grad()
+    def render_bytes(self, cameras: Cameras, index: int) -> Tensor:
+        """One camera's colours, [height, width, 3] uint8 on the CPU. The quickest way to a picture."""
+        (width, height), backend, size = (
+            cameras.sizes[index].tolist(),
+            self.model.backend,
+            self.model.chunk_rays,
+        )
+        with self.lock:
+            rays = self._ray_maker(cameras.select([index]), width)
+            picture = torch.empty(width * height, 3, dtype=torch.uint8, device=backend.device)
+        for start in range(0, width * height, size):
+            with self.lock, backend.current():
+                rgb, _, opacity = self.model.render(rays(range(width * height)[start : start + size]))
+                background = constant(self.space.background, backend.device)
+                backend.op(frame_torch.paint_)(picture[start : start + size], rgb, opacity, background)
+        with self.lock:
+            return picture.cpu().view(height, width, 3)
+
+    def _ray_maker(self, camera: Cameras, width: int) -> Callable[[range], Rays]:
+        """Without a lens or NDC, directions are linear in the pixel's position, and three fix them all."""
+        backend = self.model.backend
+        if camera.distortion is not None or self.space.kind == "forward":
+            camera = camera.to(backend.device)
+            return lambda pixels: self.space.rays(*_rays(camera, width, pixels))
+        origins, (first, right, below) = self.space.aligned(*_rays(camera, 2, range(3)))
+        basis = torch.stack([origins[0], first, right - first, below - first]).to(backend.device)
+        return lambda pixels: Rays(*backend.op(frame_torch.pinhole_rays)(basis, width, pixels))
 
     @torch.no_grad()
     def _render(self, origins: Tensor, directions: Tensor) -> Tensor:  # [R, 3] each -> [R, 5]
@@ -84,6 +114,12 @@ class Run:
         rgb = rgb + (1 - opacity[:, None]) * constant(self.space.background, rgb.device)
         depth = self.space.depth(origins, directions, depth, opacity)
         return torch.cat([rgb.clamp(0, 1), depth[:, None], opacity[:, None].clamp(0, 1)], dim=1)
+
+
+def _rays(camera: Cameras, width: int, pixels: range) -> tuple[Tensor, Tensor]:
+    """Through the centres of pixels, counted row by row."""
+    pixel = torch.arange(pixels.start, pixels.stop, device=camera.poses.device)
+    return camera.rays(pixel.new_zeros(1), torch.stack([pixel % width, pixel // width], dim=1) + 0.5)
 
 
 def _unpack(result: Tensor) -> Pixels:
