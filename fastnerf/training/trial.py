@@ -180,6 +180,7 @@ def _outputs(trainer: Trainer, batch: Batch) -> Tensors:
     pictures = {"render": model.render(batch.rays)}
     pictures["view"] = Run(model, {}, None, None).render_view(trainer.batches.cameras, 0)
     found |= {f"pixels {name} {k}": x.clone() for name, y in pictures.items() for k, x in y._asdict().items()}
+    found["pixels bytes"] = Run(model, {}, None, None).render_bytes(trainer.batches.cameras, 0)
     model.backend.generator.manual_seed(0)
     passes, penalty = model.predict(batch.rays, batch.jitter)
     found |= {

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from fastnerf_kernels import optim_torch, optim_triton
-from fastnerf_kernels.diver import voxels_torch, voxels_triton
+from fastnerf_kernels import frame_torch, frame_triton, optim_torch, optim_triton
+from fastnerf_kernels.diver import pack_torch, pack_triton, voxels_torch, voxels_triton
 from fastnerf_kernels.nerf import occupancy_torch, occupancy_triton, render_torch, render_triton
 
 TWINS: dict[Callable, Callable] = {
@@ -14,4 +14,7 @@ TWINS: dict[Callable, Callable] = {
     voxels_torch.march: voxels_triton.march,
     voxels_torch.hits: voxels_triton.hits,
     voxels_torch.draw: voxels_triton.draw,
+    pack_torch.pack: pack_triton.pack,
+    frame_torch.pinhole_rays: frame_triton.pinhole_rays,
+    frame_torch.paint_: frame_triton.paint_,
 }
