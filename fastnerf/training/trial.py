@@ -197,7 +197,7 @@ def _outputs(trainer: Trainer, batch: Batch) -> Tensors:
 
 
 def _noise(like: Tensor) -> Tensor:
-    """`torch.randn_like`, but a ray's noise does not depend on its padding, which differs between backends."""
+    """`torch.randn_like`, but a ray's noise does not depend on how far a backend pads it."""
     width = like.shape[-1]
     wide = torch.randn(*like.shape[:-1], max(width, PADDED), dtype=like.dtype, device=like.device)
     return wide[..., :width].contiguous()
