@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from fastnerf.config import Config
@@ -34,18 +35,35 @@ class Group:
     eps: float = 1e-8
 
 
-class Model(nn.Module, ABC):
-    """Built on the CPU from its settings alone, then moved to the backend's device."""
+class Renderer(nn.Module, ABC):
+    """A scene that can be drawn and saved."""
 
-    plain = False  # train as the papers do: on uniformly drawn rays, over the scene's own background
-    scale_per_ray = 16.0  # the most that the loss is scaled by for fp16, over the rays in a batch
     chunk_rays = 32768  # the most rays that one call of `render` should get
-    training_rays: Callable[[int], Iterator[Rays]]  # set for training: chunks of rays at every nth pixel
-    training_pixels: int  # likewise set: how many there are
 
     def __init__(self, config: Config, space: Space, backend: Backend) -> None:
         super().__init__()
         self.config, self.space, self.backend = config, space, backend
+
+    @abstractmethod
+    def render(self, rays: Rays) -> Pixels:
+        """Repeatable pixels, without gradients. Leaves the model and the random state as they are."""
+
+    @abstractmethod
+    def density(self, points: Tensor) -> Tensor:  # [N, 3] from `Space.points` -> [N]
+        """Density per unit of model length; zero wherever rendering skips."""
+
+    def export(self) -> dict[str, Tensor]:
+        """What rendering needs: the model file. Resuming stores `state_dict()`."""
+        return self.state_dict()
+
+
+class Model(Renderer):
+    """Built on the CPU from its settings alone, then moved to the backend's device."""
+
+    plain = False  # train as the papers do: on uniformly drawn rays, over the scene's own background
+    scale_per_ray = 16.0  # the most that the loss is scaled by for fp16, over the rays in a batch
+    training_rays: Callable[[int], Iterator[Rays]]  # set for training: chunks of rays at every nth pixel
+    training_pixels: int  # likewise set: how many there are
 
     @classmethod
     @abstractmethod
@@ -62,9 +80,16 @@ class Model(nn.Module, ABC):
         """Candidates for `Backend.tiling`. The first use on a card keeps the fastest that is right there."""
         return [()]
 
-    @abstractmethod
-    def render(self, rays: Rays) -> Pixels:
-        """Repeatable pixels, without gradients. Leaves the model and the random state as they are."""
+    @classmethod
+    def stored(cls, config: Config, space: Space, backend: Backend, tensors: dict[str, Tensor]) -> Renderer:
+        """The scene in a model file, on the backend's device."""
+        with torch.random.fork_rng(devices=[]):
+            model = cls(config, space, backend)
+        model.restore(tensors)
+        return model.to(backend.device)
+
+    def begin(self, asked: Config, image_size: int) -> None:
+        """Called before a run starts or is restored, with the settings as the user gave them."""
 
     @abstractmethod
     def predict(self, rays: Rays, jitter: Tensor) -> Prediction:  # jitter: [R] uniform in [0, 1)
@@ -73,10 +98,6 @@ class Model(nn.Module, ABC):
         When fused, it and its backward pass replay as a CUDA graph: shapes are fixed, nothing is read on
         the host, and whatever changes between steps lives in a tensor that is updated in place.
         """
-
-    @abstractmethod
-    def density(self, points: Tensor) -> Tensor:  # [N, 3] from `Space.points` -> [N]
-        """Density per unit of model length; zero wherever rendering skips."""
 
     @abstractmethod
     def groups(self) -> list[Group]:
@@ -93,10 +114,6 @@ class Model(nn.Module, ABC):
         """
         return False
 
-    def export(self) -> dict[str, Tensor]:
-        """What rendering needs: the model file. Resuming stores `state_dict()`."""
-        return self.state_dict()
-
     def restore(self, tensors: dict[str, Tensor]) -> None:
-        """Take on the result of `export()` or of `state_dict()`."""
+        """Take on the result of `state_dict()`."""
         self.load_state_dict(tensors)

@@ -15,7 +15,7 @@ from fastnerf.config import Box, checked_box
 from fastnerf.core.cameras import Cameras
 from fastnerf.core.errors import UserError, check_range
 from fastnerf.core.space import Space, Vector
-from fastnerf.models.diver import Diver, objects
+from fastnerf.models.diver import Diver, StoredDiver, objects
 from fastnerf.models.diver.part import Part, pack
 from fastnerf.runs import format as runs
 from fastnerf.runs.run import Run
@@ -135,7 +135,7 @@ def swap(run: Source, first: Box, second: Box, out: str | os.PathLike, device: s
 
 def _open(source: Source, device: str) -> tuple[Run, list[Part]]:
     run = source if isinstance(source, Run) else runs.load(source, device)
-    if not isinstance(run.model, Diver):
+    if not isinstance(run.model, Diver | StoredDiver):
         raise UserError(
             f"{run.folder or 'This'} is a NeRF run, and only DIVeR's voxels can be edited. "
             "Train the scene with --method diver64 or diver32."
@@ -144,9 +144,7 @@ def _open(source: Source, device: str) -> tuple[Run, list[Part]]:
 
 
 def _save(source: Run, parts: list[Part], space: Space, cameras: dict[str, Cameras], out: Path) -> Run:
-    with torch.random.fork_rng(devices=[]):
-        model = Diver(source.config, space, source.model.backend)
-    model.restore(pack(parts))
+    model = Diver.stored(source.config, space, source.model.backend, pack(parts))  # all on one device
     run = Run(model, cameras, source.scene, None)
     runs.create(out, run)
     log.info("Saved %s", out)

@@ -60,12 +60,10 @@ def load(folder: str | os.PathLike, device: str = "auto", precision: str = "auto
         )
     cameras = read_cameras(folder)
     chosen = check.checked(chosen, manifest.config, manifest.space, cameras.get("train"))
-    with torch.random.fork_rng(devices=[]):
-        model = model_class(manifest.config)(manifest.config, manifest.space, chosen)
     with reading(folder / MODEL):
         tensors, position = read_tensors(folder / MODEL)
-        model.restore(tensors)
-    return Run(model.to(chosen.device), cameras, manifest.scene, folder, position.step, position.seconds)
+        model = model_class(manifest.config).stored(manifest.config, manifest.space, chosen, tensors)
+    return Run(model, cameras, manifest.scene, folder, position.step, position.seconds)
 
 
 def create(folder: Path, run: Run) -> None:

@@ -13,13 +13,13 @@ from fastnerf.config import Config
 from fastnerf.core.cameras import Cameras
 from fastnerf.core.errors import UserError
 from fastnerf.core.space import Rays, Space, constant
-from fastnerf.models.base import Model, Pixels
+from fastnerf.models.base import Pixels, Renderer
 from fastnerf_kernels import frame_torch
 
 
 @dataclass(eq=False)
 class Run:
-    model: Model = field(repr=False)
+    model: Renderer = field(repr=False)
     cameras: dict[str, Cameras] = field(repr=False)  # by split, at the run's downscale
     scene: Path | None  # None for the built-in scene
     folder: Path | None

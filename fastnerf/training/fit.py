@@ -75,7 +75,7 @@ def _prepare(
     folder: Path, source: Path | None, config: Config, chosen: backend.Backend, resume: bool
 ) -> tuple[Run, Scene, Trainer, bool]:
     """Read and check everything, changing nothing that an earlier run wrote."""
-    saved = resume and (folder / runs.RESUME).exists()
+    asked, saved = config, resume and (folder / runs.RESUME).exists()
     if resume and not saved and (folder / runs.MODEL).exists():
         raise UserError(
             f"{folder} has a model but no {runs.RESUME}, so it cannot resume. Choose another --out."
@@ -99,6 +99,7 @@ def _prepare(
         raise UserError(f"--batch-rays {config.batch_rays} must divide among {distributed.size()} processes.")
     torch.manual_seed(config.seed)
     model = model_class(config)(config, space, chosen)
+    model.begin(asked, int(scene.splits["train"].cameras.sizes.max()))
     if saved:
         trainer, done = checkpoint.restore(folder, model, scene)
     else:

@@ -1,5 +1,7 @@
 """A sparse set of voxels, and the tables that look them up. V counts voxels and P their vertices."""
 
+import math
+from fractions import Fraction
 from functools import cached_property
 from typing import Literal
 
@@ -25,6 +27,11 @@ def dilate(mask: Tensor, shift: int = 1) -> Tensor:  # [X, Y, Z] bool
             mask.narrow(axis, 0, size - shift).logical_or_(source.narrow(axis, shift, size - shift))
             mask.narrow(axis, shift, size - shift).logical_or_(source.narrow(axis, 0, size - shift))
     return mask
+
+
+def _parents(positions: Tensor, factor: Fraction | int) -> Tensor:
+    """The voxels that hold the middles of these, in a grid `factor` times as coarse."""
+    return (2 * positions + 1) * factor.denominator // (2 * factor.numerator)
 
 
 class Grid:
@@ -90,16 +97,21 @@ class Grid:
         """Features [N, 32] at points [N, 3] of the unit cubes of the voxels [N]."""
         return gather(features, self.voxels.corners[voxel], chord_weights(local.T, torch.zeros_like(local.T)))
 
-    def split(self, chosen: Tensor, factor: int, shape: list[int]) -> "Grid":
-        """The chosen voxels, each cut into factor³, less any beyond `shape`."""
-        positions = (self.positions[chosen, None] * factor + cube(factor, chosen.device)).flatten(0, 1)
-        positions = positions[(positions < positions.new_tensor(shape)).all(dim=1)]
-        return Grid(positions, torch.cat([self.frame[:3], self.frame[3:] * factor]))
+    def split(self, chosen: Tensor, factor: Fraction | int, shape: list[int]) -> "Grid":
+        """The voxels of a grid `factor` times as fine whose middles lie in the chosen, up to `shape`."""
+        parents = self.positions[chosen, None]
+        positions = parents * factor.numerator // factor.denominator + cube(
+            math.ceil(factor) + (factor % 1 > 0), chosen.device
+        )
+        positions = positions[
+            ((_parents(positions, factor) == parents) & (positions < positions.new_tensor(shape))).all(dim=2)
+        ]
+        return Grid(positions, torch.cat([self.frame[:3], self.frame[3:] * float(factor)]))
 
-    def inherit(self, parent: "Grid", features: Tensor, factor: int) -> Tensor:
+    def inherit(self, parent: "Grid", features: Tensor, factor: Fraction | int) -> Tensor:
         """The features [P, 32] that give the same field as those of the grid that this one was split from."""
-        above = self.positions[self.owners()[0]] // factor
-        return parent.interpolate(features, parent.find(above), self.vertices / factor - above)
+        above = _parents(self.positions[self.owners()[0]], factor)
+        return parent.interpolate(features, parent.find(above), self.vertices / float(factor) - above)
 
     @cached_property
     def neighbours(self) -> Tensor:  # [P, 6] int32

@@ -3,6 +3,7 @@
 import logging
 import math
 from dataclasses import replace
+from fractions import Fraction
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +18,8 @@ from fastnerf.models.base import Group, Model, Pixels, Prediction
 from fastnerf.models.diver import recipes
 from fastnerf.models.diver.grid import Grid
 from fastnerf.models.diver.networks import Decoder, Generator
-from fastnerf.models.diver.part import Part, draw, pack, stored, unpack
+from fastnerf.models.diver.part import Part, compact, unpack
+from fastnerf.models.diver.stored import StoredDiver, chunk_rays
 from fastnerf_kernels.diver import pack_torch, voxels_torch
 from fastnerf_kernels.diver.decoder_torch import FEATURES
 from fastnerf_kernels.diver.traverse_torch import traverse
@@ -38,11 +40,12 @@ STOP = 1e-3  # share of its light at which a training ray ends
 # implicit MLP does, it ties down the features that few rays constrain. With more training pixels for each
 # vertex than FEW_PIXELS it would only blur, so it shrinks in proportion.
 SMOOTHING, SMOOTHING_STEPS, FEW_PIXELS = 0.1, 8, 5
+GROWTH = 1.25  # the least by which a longer budget refines the grid; then half of that budget remains
 TANH_RANGE = 4.0  # at these rates features outgrow ±1
 
 
 class Diver(Model):
-    """Trains one grid. Restored from a model file it only renders, and may hold several."""
+    """Trains one grid."""
 
     scale_per_ray = 512.0  # at NeRF's scale, the sparsity term's gradient would round to zero in fp16
     features: nn.Parameter | None  # [P, FEATURES] before any tanh; None while the generator makes them
@@ -54,7 +57,10 @@ class Diver(Model):
         super().__init__(config, space, backend)
         self.plain = config.recipe == "paper"
         self.range = 1.0 if self.plain or not config.quantize else TANH_RANGE
-        self.chunk_rays = 8192 if not backend.gpu else 1 << 20 if backend.fused else 1 << 16
+        self.chunk_rays = chunk_rays(backend)
+        assert config.grid, "call Diver.complete first"
+        # The final grid's side that the present voxels are cut for, and the most that a longer budget gives.
+        self.side = self.finest = config.grid
         self.stages = recipes.stages(config)
         self.stage, self.began, self.watched = 0, 0, -1  # the stage's index and first step; -1 is not yet
         self._parts: list[Part] | None = None
@@ -75,12 +81,14 @@ class Diver(Model):
                 replace(config, steps=200_000) if paper and backend.gpu else replace(config, seconds=budget)
             )
         config = replace(config, batch_rays=config.batch_rays or recipes.default_batch(config, backend.gpu))
-        return replace(config, grid=config.grid or recipes.default_grid(config, image_size, backend.gpu))
+        finest = recipes.finest_grid(image_size)
+        default = finest if backend.gpu else min(finest, recipes.affordable_grid(config))
+        return replace(config, grid=config.grid or default)
 
     @classmethod
     def memory(cls, config: Config, space: Space, backend: Backend) -> int:
         assert config.grid and config.batch_rays
-        shape = recipes.grid_shape(config, space, 1)
+        shape = recipes.grid_shape(config.grid, space, 1)
         voxels = min(math.prod(shape), MOST_VOXELS * config.grid**2)
         # Features, their gradient and Adam's two moments, half as much again in passing, and look-up tables.
         field = voxels * (6 * 4 * FEATURES + 64) + 12 * math.prod(shape)
@@ -89,23 +97,31 @@ class Diver(Model):
         implicit = recipes.has_implicit(config)
         return field + hits + implicit * min(voxels, Generator.CHUNK) * Generator.WIDTH * Generator.DEPTH * 6
 
+    @classmethod
+    def stored(
+        cls, config: Config, space: Space, backend: Backend, tensors: dict[str, Tensor]
+    ) -> StoredDiver:
+        return StoredDiver(config, space, backend, unpack(tensors, backend))
+
+    def begin(self, asked: Config, image_size: int) -> None:
+        self.finest = asked.grid or recipes.finest_grid(image_size)
+
     @property
     def parts(self) -> list[Part]:
         """The model as its file holds it, so that it draws the same before and after saving."""
         if self._parts is None:
             with torch.no_grad():
-                features = stored(self._features(), self.config.quantize)
+                features = compact(self._features(), self.config.quantize)
                 decoder = self.decoder.packed(self.range)
             random = self.config.integrator == "random"
             self._parts = [Part(self.grid, features, decoder, None, random, self.backend)]
         return self._parts
 
     def render(self, rays: Rays) -> Pixels:
-        sums = draw(self.parts, rays)
-        return Pixels(sums[:, :3], sums[:, 3], sums[:, 4])
+        return self._snapshot().render(rays)
 
     def density(self, points: Tensor) -> Tensor:
-        return torch.stack([part.density(points) for part in self.parts]).sum(dim=0)
+        return self._snapshot().density(points)
 
     def predict(self, rays: Rays, jitter: Tensor) -> Prediction:
         sums = self._march(self._features(rays), rays, jitter)
@@ -136,6 +152,9 @@ class Diver(Model):
         """Stages end on schedule, but never before their cull has its evidence."""
         assert self.config.batch_rays
         self._parts = None
+        if self.side != self.config.grid:
+            self._refine(step)
+            return True
         start, end = self.stages[self.stage - 1].end if self.stage else 0, self.stages[self.stage].end
         if self.watched < 0 and step >= self.began + SETTLING and progress >= (start + end) / 2:
             self.watched = step
@@ -155,35 +174,41 @@ class Diver(Model):
         return False
 
     def export(self) -> dict[str, Tensor]:
-        return pack(self.parts)
+        return self._snapshot().export()
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
-        if "_extra_state" in tensors:
-            self.set_extra_state(tensors["_extra_state"])
-            self._start(self._grid(tensors["voxels"]))
-            self.load_state_dict(tensors)
-        else:
-            self._parts = unpack(tensors, self.backend)
-            del self.grid, self.features, self.generator, self.decoder
+        """A grid that a shorter budget held back is refined at the next step."""
+        self.set_extra_state(tensors["_extra_state"])
+        self._start(self._grid(tensors["voxels"]))
+        self.load_state_dict(tensors)
+        side = (
+            min(self.finest, recipes.affordable_grid(self.config)) if self.finest > self.side else self.side
+        )
+        self.config = replace(self.config, grid=side if side >= GROWTH * self.side else self.side)
 
     def get_extra_state(self) -> Tensor:
-        return torch.tensor([self.stage, self.began, self.watched])
+        return torch.tensor([self.stage, self.began, self.watched, self.side, self.finest])
 
     def set_extra_state(self, state: Tensor) -> None:
-        self.stage, self.began, self.watched = state.tolist()
+        self.stage, self.began, self.watched, *sides = state.tolist()
+        self.side, finest = sides or (self.side, self.side)  # format 1 has neither
+        self.finest = min(self.finest, finest)
 
     @property
     def implicit(self) -> bool:
         return self.stages[self.stage].features == "implicit"
 
+    def _snapshot(self) -> StoredDiver:
+        return StoredDiver(self.config, self.space, self.backend, self.parts)
+
     def _shape(self) -> list[int]:
-        return recipes.grid_shape(self.config, self.space, self.stages[self.stage].coarseness)
+        return recipes.grid_shape(self.side, self.space, self.stages[self.stage].coarseness)
 
     def _witnesses(self) -> int:
         return WITNESSES * max(self._shape()) ** 2
 
     def _grid(self, positions: Tensor) -> Grid:
-        scale = recipes.voxels_per_length(self.config, self.space) / self.stages[self.stage].coarseness
+        scale = recipes.voxels_per_length(self.side, self.space) / self.stages[self.stage].coarseness
         device = self.backend.device
         return Grid(positions.to(device), torch.tensor([*self.space.lower, scale], device=device))
 
@@ -247,6 +272,19 @@ class Diver(Model):
             if index % distributed.size() == distributed.rank():
                 self._march(features, rays, torch.full_like(rays.origins[:, 0], 0.5))
         distributed.maximum_(self.peaks)
+
+    def _refine(self, step: int) -> None:
+        """Carry the field over to the grid that the settings now name, and begin the stage again."""
+        assert self.config.grid
+        log.info("The longer budget refines the grid from %d to %d.", self.side, self.config.grid)
+        old, factor = self.grid, Fraction(self.config.grid, self.side)
+        self.side, self.began, self.watched = self.config.grid, step, -1
+        # No voxel is dropped for being faint: the peaks are not complete.
+        grid = old.split(
+            _visible(1 + self.peaks, MOST_VOXELS * self.side**2 // factor**3), factor, self._shape()
+        )
+        self._adopt(grid, None if self.features is None else grid.inherit(old, self.features, factor))
+        self.decoder.thin(float(factor))
 
     def _cull(self, step: int, advance: bool) -> None:
         """Drop the voxels that nothing saw, and perhaps go on to the next stage."""

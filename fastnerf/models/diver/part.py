@@ -19,7 +19,7 @@ MEAN_CHORD = 2 / 3  # of a unit cube
 MERGED_RAYS = 16384  # a GPU reserves room for every hit that they could make
 
 
-def stored(features: Tensor, quantize: bool) -> Tensor:
+def compact(features: Tensor, quantize: bool) -> Tensor:
     """Features as bytes, if they lie in ±1, or else as halves."""
     return (127.5 * (features + 1)).round().byte() if quantize else features.half()
 
@@ -27,7 +27,7 @@ def stored(features: Tensor, quantize: bool) -> Tensor:
 @dataclass(frozen=True, eq=False)
 class Part:
     grid: Grid
-    features: Tensor  # [P, 32] from `stored`
+    features: Tensor  # [P, 32] from `compact`
     decoder: Tensor  # packed
     placement: Tensor | None  # [3, 4] float32 similarity from the model's coordinates to the grid's
     random: bool  # whether it was trained with the random integrator

@@ -40,24 +40,27 @@ def default_batch(config: Config, gpu: bool) -> int:
     return 2048 if (config.seconds or math.inf) < 200 else 4096  # a short run needs its steps
 
 
-def default_grid(config: Config, image_size: int, gpu: bool) -> int:
+def finest_grid(image_size: int) -> int:
     """The paper's 256 at 800 pixels. A small image still has many views to fill a fine grid from."""
+    return _rounded(min(image_size, 256 * (image_size / 800) ** 0.27, 320))
+
+
+def affordable_grid(config: Config) -> int:
+    """What a CPU can fill: 176 in 300 s, about 16 million rays. Half trained, a finer grid would lose."""
     assert config.batch_rays
-    grid = min(image_size, 256 * (image_size / 800) ** 0.27, 320)
-    if (
-        not gpu
-    ):  # 300 s, about 16 million rays, fill a grid of 176; a grid left half trained loses to a coarser one
-        share = min((config.seconds or math.inf) / 300, (config.steps or math.inf) * config.batch_rays / 16e6)
-        grid = min(grid, 176 * share ** (1 / 3))
-    return max(8 * round(grid / 8), 16)
+    share = min((config.seconds or math.inf) / 300, (config.steps or math.inf) * config.batch_rays / 16e6)
+    return _rounded(176 * share ** (1 / 3))
 
 
-def voxels_per_length(config: Config, space: Space) -> float:
-    assert config.grid, "call Diver.complete first"
-    return config.grid / max(high - low for low, high in zip(space.lower, space.upper))
+def _rounded(side: float) -> int:
+    return max(8 * round(side / 8), 16)
 
 
-def grid_shape(config: Config, space: Space, coarseness: int) -> list[int]:
+def voxels_per_length(side: int, space: Space) -> float:
+    return side / max(high - low for low, high in zip(space.lower, space.upper))
+
+
+def grid_shape(side: int, space: Space, coarseness: int) -> list[int]:
     """Voxels are cubes, so the last along an axis may stick out of the box."""
-    scale = voxels_per_length(config, space) / coarseness
+    scale = voxels_per_length(side, space) / coarseness
     return [math.ceil((high - low) * scale * (1 - 1e-9)) for low, high in zip(space.lower, space.upper)]

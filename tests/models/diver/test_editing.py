@@ -7,8 +7,8 @@ from fastnerf import UserError
 from fastnerf.cli import main
 from fastnerf.core.backend import Backend
 from fastnerf.core.space import Space
-from fastnerf.models.diver import Diver
-from fastnerf.models.diver.part import Part, pack
+from fastnerf.models.diver import StoredDiver
+from fastnerf.models.diver.part import Part
 from fastnerf.outputs.editing import Placed, compose, swap
 from fastnerf.runs import format as runs
 from fastnerf.runs.run import Run
@@ -23,10 +23,8 @@ def slab(trained, colour, width, space=None):
     grid, backend = grid_of(torch.ones(4, 1, 1, dtype=torch.bool)), Backend(torch.device("cpu"))
     decoder = torch.zeros(layout.SHAPES[width == 64])
     decoder[layout.HEAD_BIAS, :4] = torch.tensor([*(40 * (x - 0.5) for x in colour), 0.6931472])
-    model = Diver(trained.config, space or Space(background=(0, 0, 0)), backend)
-    model.restore(
-        pack([Part(grid, torch.zeros(len(grid.vertices), 32).half(), decoder, None, False, backend)])
-    )
+    part = Part(grid, torch.zeros(len(grid.vertices), 32).half(), decoder, None, False, backend)
+    model = StoredDiver(trained.config, space or Space(background=(0, 0, 0)), backend, [part])
     return Run(model, trained.cameras, None, None)
 
 

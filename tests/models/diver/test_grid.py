@@ -1,3 +1,6 @@
+from fractions import Fraction
+
+import pytest
 import torch
 
 from fastnerf.models.diver.grid import cube
@@ -36,6 +39,18 @@ def test_splitting_keeps_the_field():
         fine.interpolate(fine.inherit(coarse, features, 4), torch.arange(len(fine)), local),
         coarse.interpolate(features, parent, (fine.positions % 4 + local) / 4),
     )
+
+
+@pytest.mark.parametrize("factor", [Fraction(5, 4), Fraction(12, 5), Fraction(7, 2)])
+def test_a_grid_splits_by_any_factor(factor):
+    coarse, side = grid_of(torch.rand(5, 5, 5) < 0.5), int(5 * factor)
+    fine = coarse.split(torch.ones(len(coarse), dtype=torch.bool), factor, [side] * 3)
+    everywhere = cube(side, "cpu")
+    inside = coarse.find(((everywhere + 0.5001) / float(factor)).int()) >= 0
+    assert torch.equal(fine.positions.unique(dim=0), everywhere[inside]) and len(fine) == inside.sum()
+    slopes = torch.randn(3, 32)  # a linear field is carried over exactly
+    features = fine.inherit(coarse, coarse.points(coarse.vertices) @ slopes, factor)
+    torch.testing.assert_close(features, fine.points(fine.vertices) @ slopes, rtol=0, atol=1e-4)
 
 
 def test_neighbours_share_an_edge():

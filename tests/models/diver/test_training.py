@@ -150,6 +150,31 @@ def test_a_tiny_budget_gives_a_valid_run(small_scene, tmp_path, capsys, recipe):
     assert view(fastnerf.load(tmp_path / "run")).rgb.isfinite().all()
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "grid"),
+    [({}, {"steps": 24}, 16), ({}, {}, 24), ({"grid": 16}, {}, 16), ({}, {"grid": 16}, 16)],
+)
+def test_a_longer_budget_refines_a_default_grid(small_scene, tmp_path, first, second, grid):
+    flags = {"method": "diver32", "batch_rays": 256, "device": "cpu"}
+    before = fastnerf.fit(small_scene, tmp_path / "run", steps=12, **flags, **first)
+    assert before.config.grid == 16
+    fastnerf.fit(small_scene, tmp_path / "run", resume=True, **flags, **{"steps": 100} | second)
+    run = fastnerf.load(tmp_path / "run", "cpu")
+    assert run.config.grid == grid
+    assert run.model.parts[0].grid.frame[3] == pytest.approx(grid / 3 / 4)  # still in the first stage
+
+
+def test_refining_keeps_the_picture(trained):
+    model = Diver(replace(trained.config, steps=10**5), trained.space, CPU)
+    state = trained.model.state_dict()
+    model.finest = state["_extra_state"][-1] = 56
+    model.restore(state)
+    assert model.maintain(trained.step, 0.1) and model.config.grid == 56
+    assert (
+        view(replace(trained, model=model)).rgb - view(trained).rgb
+    ).square().mean().sqrt() < 0.04  # 28 dB
+
+
 def test_a_cull_never_empties_the_grid_nor_overfills_it(small_scene, brief, monkeypatch):
     monkeypatch.setattr(diver, "MOST_VOXELS", 1)
     model = trainer_for(small_scene, grid=32).model
@@ -210,7 +235,7 @@ def test_a_grid_beyond_memory_is_refused(small_scene, tmp_path, monkeypatch):
 def test_a_model_file_of_the_wrong_shape_is_refused(trained):
     tensors = trained.model.export()
     with pytest.raises(ValueError, match="wrong shape"):
-        Diver(trained.config, trained.space, CPU).restore(tensors | {"0.features": tensors["0.features"][1:]})
+        Diver.stored(trained.config, trained.space, CPU, tensors | {"0.features": tensors["0.features"][1:]})
 
 
 def test_the_kernels_train(small_scene, brief, device):
@@ -220,10 +245,8 @@ def test_the_kernels_train(small_scene, brief, device):
     list(trainer.train())
     assert trainer.optimizer.skipped == 0
     assert not torch.equal(model.features, before)
-    (part,) = model.parts
-    model.restore(model.export())
-    expected = diver.draw([replace(part, backend=Backend(device))], Rays(*rays))
-    torch.testing.assert_close(torch.column_stack(model.render(rays)), expected, rtol=0, atol=5e-3)
+    expected = Diver.stored(model.config, model.space, Backend(device), model.export()).render(rays)
+    torch.testing.assert_close(model.render(rays), expected, rtol=0, atol=5e-3)
 
 
 @pytest.mark.parametrize("recipe", ["fast", "paper"])
