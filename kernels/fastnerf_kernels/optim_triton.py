@@ -259,7 +259,8 @@ class Descent(optim_torch.Descent):
             "BLOCK": BLOCK,
             "enable_fp_fusion": True,
         }
-        inspect_kernel[(len(self.owners),)](loss_ptr=loss, **common)
+        # A lone warp sums without barriers, so that a large gradient is read at the speed of memory.
+        inspect_kernel[(len(self.owners),)](loss_ptr=loss, num_warps=1, **common)
         moments_kernel[(len(self.owners),)](
             parameters=tuple(slot.parameter for slot in self.slots),
             squares_ptr=self.moments[1],
