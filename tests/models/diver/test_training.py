@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastnerf
 from fastnerf import Config, UserError
@@ -14,6 +15,7 @@ from fastnerf.models.diver import model as diver
 from fastnerf.models.diver.networks import Generator
 from fastnerf.training.loop import Trainer
 from fastnerf.training.optim import Optimizer
+from tests.models.diver.fields import random_rays
 
 CPU = Backend(torch.device("cpu"))
 
@@ -284,3 +286,26 @@ def test_smoothing_shrinks_as_pixels_outnumber_vertices(small_scene):
         model.maintain(1, 0)
         moves.append(float((model.features.detach() - start).norm()))
     assert moves[0] > 0 and moves == pytest.approx([moves[0], moves[0], moves[0] / 10], rel=0.01)
+
+
+def test_the_model_and_its_optimiser_take_few_launches(device, monkeypatch):
+    launches = []
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if not (func.is_view or "empty" in func.name()):
+                launches.append(func.name())
+            return func(*args, **kwargs or {})
+
+    backend = Backend(device, torch.float16, fused=True)
+    model = Diver(Config(method="diver64", grid=8), Space(), backend)
+    optimizer, rays = Optimizer(model.groups(), backend), Rays(*random_rays(8, device))
+    jitter, upstream = torch.rand(8, device=device), torch.ones(8, 3, device=device)
+    kernels = pytest.importorskip("triton").runtime.KernelInterface
+    monkeypatch.setattr(kernels, "__getitem__", lambda kernel, grid: lambda *_, **__: launches.append(kernel))
+    with Counting():
+        (pixels,), penalty = model.predict(rays, jitter)
+        outputs = pixels.rgb, penalty
+        gradients = torch.autograd.grad(outputs, optimizer.parameters, (upstream, optimizer.scale))
+        optimizer.descent.step_(gradients, penalty)
+    assert len(launches) == 23, launches
