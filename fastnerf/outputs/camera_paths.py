@@ -4,6 +4,7 @@ import json
 import math
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -80,15 +81,40 @@ def framed(cameras: Cameras, size: Tensor) -> Cameras:  # [2]
     return replace(cameras, intrinsics=intrinsics, sizes=size.repeat(len(cameras), 1))
 
 
-def through(keys: Cameras, frames: int) -> Cameras:
-    """A smooth path from the first key camera to the last, through all the others."""
+def through(keys: Cameras, frames: int, subject: Tensor | None = None) -> Cameras:  # subject: [3]
+    """A smooth path from the first key camera to the last, through all the others.
+
+    If every key shows `subject`, what is interpolated is its place in the frame, so the path goes round it.
+    """
     keys = framed(keys, keys.sizes[0])
     turns = _quaternions(keys.poses[..., :3])
     turns[1:] *= torch.where((turns[1:] * turns[:-1]).sum(dim=1) < 0, -1, 1).cumprod(dim=0)[:, None]
-    columns = [turns, keys.poses[..., 3], keys.intrinsics[:, :2].log(), keys.intrinsics[:, 2:]]
-    turns, positions, focal, centre = (_spline(column, frames) for column in columns)
-    poses = torch.cat([_rotations(F.normalize(turns, dim=1)), positions[..., None]], dim=2)
-    return replace(keys.select([0] * frames), poses=poses, intrinsics=torch.cat([focal.exp(), centre], dim=1))
+    rotations = _rotations(F.normalize(_spline(turns, frames), dim=1))
+    if subject is not None and project(keys, subject[None]).framed.all():
+        offsets = ((keys.poses[:, None, :, 3] - subject) @ keys.poses[..., :3])[:, 0]
+        positions = subject[:, None] + rotations @ _spline(offsets, frames)[..., None]
+    else:
+        positions = _spline(keys.poses[..., 3], frames)[..., None]
+    focal, centre = (
+        _spline(keys.intrinsics[:, :2].log(), frames).exp(),
+        _spline(keys.intrinsics[:, 2:], frames),
+    )
+    poses, intrinsics = torch.cat([rotations, positions], dim=2), torch.cat([focal, centre], dim=1)
+    return replace(keys.select([0] * frames), poses=poses, intrinsics=intrinsics)
+
+
+class Projection(NamedTuple):
+    xy: Tensor  # [F, N, 2] in pixels
+    depth: Tensor  # [F, N]
+    framed: Tensor  # [F, N] whether it is in the image
+
+
+def project(cameras: Cameras, points: Tensor) -> Projection:  # [N, 3]
+    """Where points appear to each camera, if its lens does not distort."""
+    local = (points - cameras.poses[:, None, :, 3]) @ cameras.poses[..., :3] * _doubles((1, -1, -1))
+    focal, centre = cameras.intrinsics[:, None].split(2, dim=2)
+    xy, depth = local[..., :2] / local[..., 2:] * focal + centre, local[..., 2]
+    return Projection(xy, depth, (depth > 0) & ((xy >= 0) & (xy < cameras.sizes[:, None])).all(dim=2))
 
 
 def save(path: Path, cameras: Cameras) -> None:

@@ -93,7 +93,9 @@ def _cameras(run: Run, path: Cameras | Path | str, frames: int | None, tour_fram
             choices = ", ".join(["auto", "orbit", "spiral", *run.cameras])
             raise UserError(f"--path takes {choices} or a JSON file, and there is no file {path}")
         path = camera_paths.load(Path(path).expanduser(), train)
-    return path if frames in (None, len(path)) else camera_paths.through(path, frames or 1)
+    if frames is None or frames == len(path):
+        return path
+    return camera_paths.through(path, frames, camera_paths.focus(run.space, train))
 
 
 def _size(cameras: Cameras, width: int | None, height: int | None) -> torch.Tensor:

@@ -27,6 +27,11 @@ class Run:
     seconds: float = 0.0  # spent on them
     # Held for each training step and each chunk of rays, so that another thread may render during training.
     lock: threading.RLock = field(default_factory=threading.RLock, repr=False)
+    status: str = ""  # while it trains, the latest line of progress
+
+    @property
+    def name(self) -> str:
+        return self.folder.resolve().name if self.folder else "fastnerf"
 
     @property
     def config(self) -> Config:

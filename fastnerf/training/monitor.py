@@ -74,6 +74,7 @@ class Reporter(ExitStack):
         text = f"step {trainer.step}  PSNR {figures['psnr']:.2f} dB  {figures['rays_per_second']:,} rays/s  "
         text += f"{timedelta(seconds=round(max(left, 0)))} left"
         text += f"  ({figures['skipped']} non-finite steps skipped)" if figures["skipped"] else ""
+        self.run.status = text
         with suppress(OSError):  # a terminal that has closed must not keep the run from being saved
             self.bar.update(self.task, description=text, completed=trainer.progress, refresh=True)
         if self.bar.disable and (trainer.seconds >= self.last_line + LINE_SECONDS or trainer.progress >= 1):

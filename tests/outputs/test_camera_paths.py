@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from fastnerf.core.errors import UserError
 from fastnerf.outputs import camera_paths
-from tests.outputs.ball import KINDS, ball_run
+from tests.outputs.ball import CENTRE, KINDS, ball_run
 
 
 def assert_rigid(cameras):
@@ -49,6 +49,16 @@ def test_interpolation_meets_its_keys_and_turns_the_short_way():
     torch.testing.assert_close(path.poses[::4], keys.poses)
     torch.testing.assert_close(path.intrinsics[::4], keys.intrinsics)
     assert F.cosine_similarity(path.poses[1:, :, 2], path.poses[:-1, :, 2]).min() > math.cos(0.3)
+
+
+def test_a_path_goes_round_a_subject_that_every_key_shows():
+    run = ball_run(samples=32)
+    keys = run.cameras["train"].select([0, 6])
+    path = camera_paths.through(keys, 6, CENTRE)
+    torch.testing.assert_close(path.poses[::5], keys.poses)
+    assert all(0.1 < run.render_view(path, index).opacity.mean() < 0.4 for index in range(6))
+    keys.poses[1, :, 3] = keys.poses[0, :, 3]  # turns its back on the spot
+    assert (camera_paths.through(keys, 6, CENTRE).poses[..., 3] - keys.poses[0, :, 3]).abs().max() < 1e-9
 
 
 def test_another_shape_of_image_is_not_stretched():

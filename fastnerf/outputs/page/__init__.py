@@ -40,7 +40,7 @@ def export_page(run: Run, out: Path | str) -> None:
         scene = {"parts": [_part(runs.section(tensors, name)) for name in names], **_view(run)}
         sources = {file.name: file for file in resources.files(__name__).iterdir()}
         page = Template(sources["page.html"].read_text("utf-8")).substitute(
-            title=html.escape(run.folder.resolve().name if run.folder else "fastnerf"),
+            title=html.escape(run.name),
             scene=json.dumps(scene, separators=(",", ":")),  # only numbers and base64
             script="\n".join(sources[name].read_text("utf-8") for name in ("shader.js", "page.js")),
         )
