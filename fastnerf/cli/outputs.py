@@ -10,6 +10,10 @@ from fastnerf.core.errors import UserError
 
 Device = Annotated[str, arg(help="auto, cpu, cuda or cuda:N.")]
 Operands = Annotated[Precision, arg(help="Operands of matrix products; auto takes the fastest.")]
+Cropping = Annotated[
+    Box | Literal["saved", "none"],
+    arg(help="Keep only a box, along the axes that inspect --draw shows; saved is the viewer's, if any."),
+]
 
 
 def evaluate(
@@ -52,6 +56,11 @@ def render(
     fps: float = 30,
     depth: bool = False,
     opacity: bool = False,
+    alpha: bool = False,
+    crop: Cropping = "saved",
+    target: tuple[float, float, float] | None = None,
+    radius: float | None = None,
+    elevation: float | None = None,
     device: Device = "auto",
     precision: Operands = "auto",
 ) -> None:
@@ -67,11 +76,16 @@ def render(
         fps: Frames a second.
         depth: Also write depth: coloured, and as .npy in the scene's units.
         opacity: Also write opacity.
+        alpha: Leave the background of PNG frames transparent.
+        target: What an orbit looks at, in the scene's coordinates. By default, the subject.
+        radius: An orbit's distance from it, in the scene's units. By default, the training cameras'.
+        elevation: An orbit's angle above it, in degrees. By default, the training cameras'.
     """
     from fastnerf.outputs import rendering
     from fastnerf.runs import format as runs
 
-    rendering.render(runs.load(run, device, precision), out, path, frames, width, height, fps, depth, opacity)
+    options = path, frames, width, height, fps, depth, opacity, alpha, crop, target, radius, elevation
+    rendering.render(runs.load(run, device, precision), out, *options)
 
 
 def view(
@@ -163,7 +177,7 @@ def import_checkpoint(
     )
 
 
-def export(run: Positional[Path], out: Path) -> None:
+def export(run: Positional[Path], out: Path, crop: Cropping = "saved") -> None:
     """Write a run as a web page, or as a nerf-pytorch checkpoint.
 
     Args:
@@ -173,10 +187,14 @@ def export(run: Positional[Path], out: Path) -> None:
     from fastnerf.outputs import nerf_pytorch, page
     from fastnerf.runs import format as runs
 
-    writers = {".html": page.export_page, ".tar": nerf_pytorch.export_checkpoint}
-    if out.suffix.lower() not in writers:
+    if out.suffix.lower() == ".html":
+        page.export_page(runs.load(run, "cpu", "fp32"), out, crop)
+    elif out.suffix.lower() != ".tar":
         raise UserError(f"Cannot write {out}: --out takes a file ending in .html or .tar")
-    writers[out.suffix.lower()](runs.load(run, "cpu", "fp32"), out)
+    elif not isinstance(crop, str):
+        raise UserError("A checkpoint is a whole network, so --crop has an effect only on an .html")
+    else:
+        nerf_pytorch.export_checkpoint(runs.load(run, "cpu", "fp32"), out)
 
 
 COMMANDS: dict = {

@@ -49,6 +49,10 @@ class Renderer(nn.Module, ABC):
         """Repeatable pixels, without gradients. Leaves the model and the random state as they are."""
 
     @abstractmethod
+    def render_between(self, rays: Rays, first: Tensor, last: Tensor) -> Pixels:  # [R] each
+        """`render`, of only what lies between two values of `t`."""
+
+    @abstractmethod
     def density(self, points: Tensor) -> Tensor:  # [N, 3] from `Space.points` -> [N]
         """Density per unit of model length; zero wherever rendering skips."""
 

@@ -33,14 +33,23 @@ def focus(space: Space, train: Cameras) -> Tensor:  # [3]
     return middle + torch.linalg.solve(across.mean(dim=0) + 1e-3 * torch.eye(3), offset)
 
 
-def orbit(space: Space, train: Cameras, frames: int) -> Cameras:
-    """Around the focus, at the training cameras' median distance and elevation, within the arc they cover."""
-    target, up = focus(space, train), F.normalize(_doubles(space.up), dim=0)
+def orbit(
+    space: Space,
+    train: Cameras,
+    frames: int,
+    target: Tensor | None = None,
+    radius: float | None = None,
+    degrees: float | None = None,  # of elevation
+) -> Cameras:
+    """Within the arc that the training cameras cover; by default about the focus, at their median place."""
+    target, up = focus(space, train) if target is None else target, F.normalize(_doubles(space.up), dim=0)
     east = F.normalize(torch.linalg.cross(up, torch.eye(3).double()[up.abs().argmin()]), dim=0)
     basis = torch.stack([east, torch.linalg.cross(up, east), up])
     x, y, z = ((train.poses[..., 3] - target) @ basis.T).unbind(1)
-    distance = max(float(x.hypot(y).hypot(z).median()), 1e-3 / space.scale)
+    distance = radius or max(float(x.hypot(y).hypot(z).median()), 1e-3 / space.scale)
     elevation = z.atan2(x.hypot(y)).median().clamp(-1.4, 1.4)  # straight down leaves "up" undefined
+    if degrees is not None:
+        elevation = _doubles((degrees,)).deg2rad()
     azimuths = y.atan2(x).sort().values
     gap, last = azimuths.diff(append=azimuths[:1] + math.tau).max(dim=0)
     azimuth = torch.arange(frames).double() * math.tau / frames

@@ -17,6 +17,12 @@ def surface_depth(pixels: Pixels) -> Tensor:
     return torch.where(pixels.opacity >= EMPTY, pixels.depth / pixels.opacity, 0)
 
 
+def foreground(run: Run, pixels: Pixels) -> Tensor:  # [..., 3]
+    """The colour of what each ray hits, with the background taken out."""
+    opacity = pixels.opacity[..., None]
+    return (pixels.rgb - (1 - opacity) * torch.tensor(run.space.background)) / opacity.clamp(min=1e-4)
+
+
 def probe(run: Run, cameras: Cameras, rays: int) -> tuple[Tensor, Tensor]:  # [N, 3] float64 and [N]
     """Where a fixed random sample of the cameras' rays hits something opaque, and at what depth."""
     generator = torch.Generator().manual_seed(0)

@@ -1,8 +1,9 @@
 """What was read from a scene and decided about it, as text, JSON or a drawing."""
 
 import json
+import math
 from dataclasses import asdict, dataclass, fields
-from itertools import combinations, product
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from fastnerf.config import Config, SceneConfig
 from fastnerf.core import backend
+from fastnerf.core.crop import EDGES, upright_axes
 from fastnerf.core.errors import UserError
 from fastnerf.core.files import atomic
 from fastnerf.core.space import INNER
@@ -20,7 +22,7 @@ from fastnerf.outputs.originals import check_not_original
 from fastnerf.scenes import Scene, load_scene
 from fastnerf.scenes.geometry import Rig
 
-PANEL, MARGIN, SUPERSAMPLE = 600, 40, 2  # pixels
+PANEL, MARGIN, LEGEND, SUPERSAMPLE = 600, 44, 30, 2  # pixels
 COLOURS = {"train": "#2563eb", "val": "#16a34a", "test": "#ea580c", "bounds": "#111111", "points": "#9ca3af"}
 PICTURES = (".png", ".jpg", ".jpeg", ".webp")
 
@@ -100,10 +102,11 @@ def draw(scene: Scene) -> Image.Image:
     lines = {name: _frusta(rig, length) for name, rig in rigs.items()} | {"bounds": bounds}
     points = np.empty((0, 3)) if scene.points is None else scene.points
 
-    up = np.array(space.up)
-    right = next(axis for axis in np.array(space.rotation) if abs(axis @ up) < 0.8)
-    right = (right - (right @ up) * up) / np.sqrt(1 - (right @ up) ** 2)
-    frame = np.stack([right, np.cross(up, right), up], axis=1)
+    upright = upright_axes(space).numpy()
+    vertical = int(np.abs(space.up).argmax())
+    order = [(vertical + shift) % 3 for shift in (1, 2, 0)]  # right, away and up
+    signs = np.sign(space.up[vertical]) ** np.array([0, 1, 1])
+    frame = upright[order].T * signs
     extent = np.concatenate([part.reshape(-1, 3) for part in lines.values()]) @ frame
     middle, side = (extent.min(axis=0) + extent.max(axis=0)) / 2, PANEL * SUPERSAMPLE
     zoom = (PANEL - 2 * MARGIN) * SUPERSAMPLE / np.ptp(extent, axis=0).max()
@@ -118,6 +121,8 @@ def draw(scene: Scene) -> Image.Image:
         dots, *strokes = (
             ((x @ frame - middle)[..., axes] * [zoom, -zoom] + side / 2) for x in (points, *lines.values())
         )
+        for along, axis in enumerate(axes):
+            _rule(pen, font, along, "xyz"[order[axis]], signs[axis] * middle[axis], signs[axis] * zoom)
         for x, y in dots[(np.abs(dots) < side).all(axis=1)].tolist():
             pen.rectangle((x - 1, y - 1, x + 1, y + 1), COLOURS["points"])
         for name, segments in zip(lines, strokes):
@@ -126,13 +131,36 @@ def draw(scene: Scene) -> Image.Image:
         pen.rectangle((0, 0, side - 1, side - 1), outline=COLOURS["points"])
         pen.text((side / 2, MARGIN / 2 * SUPERSAMPLE), title, "black", font, "mm")
         sheet.paste(panel, (index * side, 0))
-    pen, left = ImageDraw.Draw(sheet), float(MARGIN)
+    pen, left = ImageDraw.Draw(sheet), float(3 * MARGIN)
+    if not np.allclose(upright, np.eye(3), atol=1e-3):
+        note = "The axes are those of --crop: the scene's, tilted to stand upright."
+        pen.text((2.5 * side, side - LEGEND * SUPERSAMPLE), note, "black", font, "mm")
     for name, text in (
         {name: f"{len(rig.views)} {name}" for name, rig in rigs.items()} | {"bounds": label}
     ).items():
-        pen.text((left, side - MARGIN / 2 * SUPERSAMPLE), text, COLOURS[name], font, "lm")
+        pen.text((left, side - LEGEND * SUPERSAMPLE), text, COLOURS[name], font, "lm")
         left += pen.textlength(text, font) + MARGIN
     return sheet.reduce(SUPERSAMPLE)
+
+
+def ticks(middle: float, reach: float) -> list[tuple[float, str]]:
+    """Three to eight round values within `reach` of `middle`, and how to write them."""
+    power = math.floor(math.log10(reach / 2))
+    step = next(x * 10.0**power for x in (1, 2, 5, 10) if x * 10.0**power > reach / 4)
+    values = step * np.arange(math.ceil((middle - reach) / step), math.floor((middle + reach) / step) + 1)
+    return [(value, f"{value:.{max(0, -power)}f}") for value in values.tolist()]
+
+
+def _rule(pen: ImageDraw.ImageDraw, font: Any, along: int, name: str, middle: float, zoom: float) -> None:
+    """Numbered grid lines for a panel's axis: `along` is 0 across and 1 up. A negative `zoom` reverses it."""
+    side, edge = PANEL * SUPERSAMPLE, 4 * SUPERSAMPLE
+    for value, text in ticks(middle, (side / 2 - MARGIN * SUPERSAMPLE) / abs(zoom)):
+        at = side / 2 + (value - middle) * zoom * (-1 if along else 1)
+        pen.line((0, at, side, at) if along else (at, 0, at, side), "#e5e7eb", SUPERSAMPLE)
+        pen.text((edge, at) if along else (at, side - edge), text, "#4b5563", font, "lm" if along else "md")
+    pen.text(
+        (edge, edge) if along else (side - edge, side - edge), name, "black", font, "la" if along else "rd"
+    )
 
 
 def _frusta(rig: Rig, length: float) -> np.ndarray:  # [8 V, 2, 3] line segments
@@ -154,4 +182,4 @@ def _bounds(scene: Scene) -> tuple[np.ndarray, str]:  # [12, 2, 3] line segments
             "forward: the start of the frustum",
         )
     corners = space.to_scene(corners)
-    return corners[[[a, b] for a, b in combinations(range(8), 2) if (a ^ b).bit_count() == 1]], label
+    return corners[EDGES], label

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fastnerf.config import Config
 from fastnerf.core.cameras import Cameras
+from fastnerf.core.crop import Crop
 from fastnerf.core.errors import UserError
 from fastnerf.core.space import Rays, Space, constant
 from fastnerf.models.base import Pixels, Renderer
@@ -28,6 +29,7 @@ class Run:
     # Held for each training step and each chunk of rays, so that another thread may render during training.
     lock: threading.RLock = field(default_factory=threading.RLock, repr=False)
     status: str = ""  # while it trains, the latest line of progress
+    crop: Crop | None = None  # nothing outside it is drawn
 
     @property
     def name(self) -> str:
@@ -96,7 +98,7 @@ class Run:
             picture = torch.empty(width * height, 3, dtype=torch.uint8, device=backend.device)
         for start in range(0, width * height, size):
             with self.lock, backend.current():
-                rgb, _, opacity = self.model.render(rays(range(width * height)[start : start + size]))
+                rgb, _, opacity = self._draw(rays(range(width * height)[start : start + size]))
                 background = constant(self.space.background, backend.device)
                 backend.op(frame_torch.paint_)(picture[start : start + size], rgb, opacity, background)
         with self.lock:
@@ -112,10 +114,15 @@ class Run:
         basis = torch.stack([origins[0], first, right - first, below - first]).to(backend.device)
         return lambda pixels: Rays(*backend.op(frame_torch.pinhole_rays)(basis, width, pixels))
 
+    def _draw(self, rays: Rays) -> Pixels:
+        return (
+            self.model.render_between(rays, *self.crop.span(rays)) if self.crop else self.model.render(rays)
+        )
+
     @torch.no_grad()
     def _render(self, origins: Tensor, directions: Tensor) -> Tensor:  # [R, 3] each -> [R, 5]
         with self.model.backend.current():
-            rgb, depth, opacity = self.model.render(self.space.rays(origins, directions))
+            rgb, depth, opacity = self._draw(self.space.rays(origins, directions))
         rgb = rgb + (1 - opacity[:, None]) * constant(self.space.background, rgb.device)
         depth = self.space.depth(origins, directions, depth, opacity)
         return torch.cat([rgb.clamp(0, 1), depth[:, None], opacity[:, None].clamp(0, 1)], dim=1)

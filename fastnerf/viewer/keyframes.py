@@ -1,6 +1,5 @@
 """Editing a camera path. Every edit is written to the run's folder, where a later tab finds it."""
 
-import contextlib
 import itertools
 import logging
 import shlex
@@ -12,10 +11,9 @@ import numpy as np
 import torch
 
 from fastnerf.core.cameras import Cameras
-from fastnerf.core.errors import UserError
 from fastnerf.outputs import camera_paths
 from fastnerf.outputs.rendering import MAX_SIDE
-from fastnerf.viewer.stage import Stage
+from fastnerf.viewer.stage import Stage, reporting
 
 log = logging.getLogger(__name__)
 BLUE = (40, 110, 240)
@@ -48,7 +46,7 @@ class Keyframes:
         )
         self.file = next(free)
         stage.keyframe_files.add(self.file)
-        with self._reporting():
+        with reporting(self.note):
             if stage.run.folder and self.file.exists():
                 keys = camera_paths.load(self.file, stage.run.cameras["train"])
                 self.keys = [keys.select([index]) for index in range(len(keys))]
@@ -83,7 +81,7 @@ class Keyframes:
             self.note.value = "add at least two keyframes"
             return
         file = next(file for file in self._numbered("path") if not file.exists())
-        with self._reporting():
+        with reporting(self.note):
             camera_paths.save(file, self._path(int(self.frames.value)))
             command = ["fastnerf", "render", self.folder, "--path", file, "--out", file.with_suffix(".mp4")]
             self.note.value = shlex.join(map(str, command))
@@ -91,7 +89,7 @@ class Keyframes:
 
     def _changed(self, chosen: int) -> None:
         self._show(chosen)
-        with self._reporting():
+        with reporting(self.note):
             if self.stage.run.folder and self.keys:
                 camera_paths.save(self.file, self._sized())
             elif self.stage.run.folder:
@@ -128,10 +126,3 @@ class Keyframes:
 
     def _numbered(self, stem: str) -> Iterator[Path]:
         return (self.folder / f"{stem}-{number}.json" for number in itertools.count(1))
-
-    @contextlib.contextmanager
-    def _reporting(self) -> Iterator[None]:
-        try:
-            yield
-        except (UserError, OSError) as error:
-            self.note.value = str(error)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fastnerf.core.cameras import Cameras
+from fastnerf.core.crop import Crop
 from fastnerf.models.base import Pixels
 from fastnerf.outputs.depth import colour_depth, depth_range, surface_depth
 from fastnerf.outputs.metrics import to_bytes
@@ -50,11 +51,12 @@ class Painter:
             with self._surviving():
                 self._send(tab, self._full(tab), lambda: False)
 
-    def draw(self, camera: Cameras, stale: Callable[[], bool]) -> Pixels | None:
+    def draw(self, camera: Cameras, stale: Callable[[], bool], crop: Crop | None = None) -> Pixels | None:
         """The view, in bands that each take about a frame's time, so that a move can cut it short."""
         width, height = camera.sizes[0].tolist()
         rows = max(1, int(max(MIN_RAYS, 1.5 * self.speed * self.frame_seconds)) // width)
         bands, seconds, backend = [], 0.0, self.run.model.backend
+        run = replace(self.run, crop=crop) if crop else self.run
         for top in range(0, height, rows):
             if stale():
                 return None
@@ -66,7 +68,7 @@ class Painter:
                 if backend.gpu:  # queued training steps are no part of the speed
                     torch.cuda.synchronize(backend.device)
                 start = time.perf_counter()
-                bands.append(self.run.render_view(band, 0))
+                bands.append(run.render_view(band, 0))
                 seconds += time.perf_counter() - start
         self.speed = camera.pixel_count / seconds
         return Pixels(*map(torch.cat, zip(*bands)))
@@ -112,7 +114,7 @@ class Painter:
     def _send(self, tab: Tab, rays: int, stale: Callable[[], bool]) -> bool:
         camera, start = tab.camera(), time.monotonic()
         size = (camera.sizes[0] * math.sqrt(rays / camera.pixel_count)).round().long().clamp(min=1)
-        pixels = self.draw(camera.resized(size), stale)
+        pixels = self.draw(camera.resized(size), stale, tab.box.crop)
         if pixels is None or tab not in self.tabs:
             return False
         picture = self._picture(pixels, tab.layer.value).numpy()

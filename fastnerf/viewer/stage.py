@@ -4,7 +4,9 @@ The browser works in float32 with fixed clipping planes, so it is shown the scen
 model is. viser's cameras look along +z with +y down; ours look along -z with +y up.
 """
 
+import contextlib
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fastnerf.core.cameras import Cameras
-from fastnerf.core.errors import require
+from fastnerf.core.errors import UserError, require
 from fastnerf.outputs import camera_paths
 from fastnerf.runs.run import Run
 
@@ -66,6 +68,15 @@ class Stage:
             position=self.shown(pose[:, 3]),
             variant="filled",  # so that all of it can be clicked
         )
+
+
+@contextlib.contextmanager
+def reporting(note: Any) -> Iterator[None]:
+    """Show a file's error in a text field."""
+    try:
+        yield
+    except (UserError, OSError) as error:
+        note.value, note.visible = str(error), True
 
 
 def _fov(camera: Cameras) -> float:

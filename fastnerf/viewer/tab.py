@@ -8,6 +8,7 @@ import torch
 
 from fastnerf.core.cameras import Cameras, evenly_spaced
 from fastnerf.outputs import camera_paths
+from fastnerf.viewer.crop_box import CropBox
 from fastnerf.viewer.keyframes import Keyframes
 from fastnerf.viewer.stage import Stage
 
@@ -32,6 +33,7 @@ class Tab:
         self.marked = gui.add_checkbox("Training cameras", False)
         self.marked.on_update(self._mark_cameras)
         self.caption = gui.add_text("Frame", "", disabled=True)
+        self.box = CropBox(client, stage)
         self.keyframes = Keyframes(client, stage, self.camera, self.visit)
 
         client.camera.up_direction = stage.run.space.up  # a page that stayed open has another run's
@@ -55,7 +57,8 @@ class Tab:
         """Changes whenever the picture should."""
         camera = self.client.camera
         lens = camera.fov, camera.image_width, camera.image_height
-        return *camera.wxyz.round(5), *camera.position.round(5), *lens, self.layer.value, self.side.value
+        controls = self.layer.value, self.side.value, self.box.crop
+        return *camera.wxyz.round(5), *camera.position.round(5), *lens, *controls
 
     def say_goodbye(self, title: str, body: str) -> None:
         self.status.value, self.status.visible = f"{title}. {body}", True

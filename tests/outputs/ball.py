@@ -39,7 +39,11 @@ class Field(Model):
         return self.field(self.to_scene(points)).float()
 
     def render(self, rays):
+        return self.render_between(rays, torch.tensor(0), torch.tensor(torch.inf))
+
+    def render_between(self, rays, start, end):
         first, last = self.space.span(rays)
+        first, last = first.maximum(start), last.minimum(end)
         step = (last - first).clamp(min=0)[:, None] / self.samples
         t = first[:, None] + step * (torch.arange(self.samples) + 0.5)
         points = self.to_scene(rays.origins[:, None] + t[..., None] * rays.directions[:, None])

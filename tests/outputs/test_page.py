@@ -5,7 +5,7 @@ import torch
 
 from fastnerf.cli import main
 from fastnerf.core.errors import UserError
-from fastnerf.outputs import camera_paths
+from fastnerf.outputs import camera_paths, cropping, subject
 from fastnerf.outputs.editing import Placed, compose
 from fastnerf.outputs.metrics import psnr, to_bytes
 from fastnerf.outputs.page import export_page
@@ -34,7 +34,7 @@ def assert_shows(page, run, cameras, index=0):
 
 def test_the_page_orbits_what_render_draws_and_asks_for_nothing(wide, tmp_path):
     main(["export", str(wide.folder), "--out", str(tmp_path / "a.html")])
-    orbit, requests = camera_paths.orbit(wide.space, wide.cameras["train"], 8), []
+    (orbit, target), requests = subject.orbit(wide, 8), []
     with open_page(*SIZE) as page:
         page.on("request", lambda request: requests.append(request.url))
         page.goto((tmp_path / "a.html").as_uri())
@@ -46,24 +46,28 @@ def test_the_page_orbits_what_render_draws_and_asks_for_nothing(wide, tmp_path):
         page.mouse.up()
         assert_shows(page, wide, orbit, 3)
         page.dispatch_event("canvas", "wheel", {"deltaY": -400})
-        target = camera_paths.focus(wide.space, wide.cameras["train"])
         orbit.poses[..., 3] = target + math.exp(-0.5) * (orbit.poses[..., 3] - target)
         assert_shows(page, wide, orbit, 3)
     assert requests == [(tmp_path / "a.html").as_uri()]
 
 
-def test_overlapping_parts_with_either_decoder(wide, scene, tmp_path):
+def test_overlapping_cropped_parts_with_either_decoder(wide, scene, tmp_path):
     narrow = fit(scene, tmp_path / "narrow", method="diver32", quantize=True, **TINY)
     run = compose([wide, Placed(narrow, (0.7, 0.2, 0.3), (20, 0, 70), 0.8)], tmp_path / "both", "cpu")
-    export_page(run, tmp_path / "a.html")
+    export_page(run, tmp_path / "whole.html")
+    export_page(run, tmp_path / "a.html", box := (-0.6, -0.5, -0.45, 1.1, 0.4, 0.5))
+    assert (tmp_path / "a.html").stat().st_size < (tmp_path / "whole.html").stat().st_size
+    run = cropping.cropped(run, box)
     with open_page(*SIZE) as page:
         page.goto((tmp_path / "a.html").as_uri())
-        assert_shows(page, run, camera_paths.orbit(run.space, run.cameras["train"], 1))
+        assert_shows(page, run, subject.orbit(run, 1)[0])
 
 
 def test_bad_requests(wide, tmp_path, capsys):
     with pytest.raises(UserError, match="--method diver64"):
         export_page(ball_run(), tmp_path / "a.html")
+    with pytest.raises(UserError, match="Nothing"):
+        export_page(wide, tmp_path / "a.html", (5, 5, 5, 6, 6, 6))
     with pytest.raises(SystemExit):
         main(["export", str(wide.folder), "--out", str(tmp_path / "a.zip")])
     assert ".html or .tar" in capsys.readouterr().err and not list(tmp_path.iterdir())

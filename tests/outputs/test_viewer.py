@@ -10,10 +10,10 @@ import torch
 
 from fastnerf.core.backend import Backend
 from fastnerf.models.base import Pixels
-from fastnerf.outputs import camera_paths
+from fastnerf.outputs import camera_paths, cropping
 from fastnerf.outputs.metrics import to_bytes
-from fastnerf.viewer import keyframes, painter, serve, tab
-from tests.outputs.ball import ball, ball_run
+from fastnerf.viewer import crop_box, keyframes, painter, serve, tab
+from tests.outputs.ball import CENTRE, ball, ball_run
 from tests.outputs.browser import open_page, screenshot
 
 pytest.importorskip("viser")
@@ -53,14 +53,14 @@ def eventually(condition):
         time.sleep(0.1)
 
 
-def shows(page, run, cameras, index=0):
+def shows(page, run, cameras, index=0, marked=0.2):
     """Whether the page shows that camera's view, in the right place and colours."""
     small = camera_paths.framed(cameras, WINDOW).resized(WINDOW // 10)
     expected = to_bytes(run.render_view(small, index).rgb).numpy()[:, : CLEAR // 10].astype(int)
     error = np.abs(screenshot(page)[5::10, 5:CLEAR:10] - expected).max(axis=2)
     on = expected.min(axis=2) < 200
     assert on.sum() > 100
-    return np.median(error[on]) < 5 and (error > 30).sum() < 0.2 * on.sum()
+    return np.median(error[on]) < 5 and (error > 30).sum() < marked * on.sum()
 
 
 def pixels_of(page, colour):
@@ -181,6 +181,31 @@ def test_training_ends_on_a_sharp_picture_and_the_next_run_takes_over(page, tmp_
     with serve(second, port=urlsplit(url).port, training=False):
         page.get_by_text("<i>second").wait_for()
         eventually(lambda: shows(page, second, start(second)))
+
+
+def test_the_crop_box_is_dragged_and_saved(page, tmp_path):
+    run = saved_run(tmp_path)
+    with serve(run, port=0, training=False) as url:
+        page.goto(url)
+        page.get_by_text("Crop", exact=True).click()
+        eventually(lambda: cropping.saved(run) and pixels_of(page, crop_box.GREEN) > 100)
+        box = cropping.saved(run)
+        assert box.contains(CENTRE + 5 * torch.eye(3)).all()
+        arrow = box.corners.mean(dim=0)
+        arrow[0] = box.corners[0, 0] + 2  # on the lowest face's handle
+        x, y = camera_paths.project(camera_paths.framed(start(run), WINDOW), arrow[None]).xy[0, 0].tolist()
+        page.mouse.move(x, y)
+        page.mouse.down()
+        page.mouse.move(x, y - 120, steps=3)
+        page.mouse.up()
+        eventually(
+            lambda: cropping.saved(run).corners.diff(dim=0)[0, 0] < 0.8 * box.corners.diff(dim=0)[0, 0]
+        )
+        page.reload()
+        eventually(lambda: field(page, "Box").input_value() == str(cropping.saved(run)))
+        eventually(lambda: shows(page, cropping.cropped(run, "saved"), start(run), marked=0.6))
+        page.get_by_text("Crop", exact=True).click()
+        eventually(lambda: cropping.saved(run) is None)
 
 
 def test_queued_training_steps_do_not_count_as_drawing(monkeypatch):

@@ -120,6 +120,9 @@ class Diver(Model):
     def render(self, rays: Rays) -> Pixels:
         return self._snapshot().render(rays)
 
+    def render_between(self, rays: Rays, first: Tensor, last: Tensor) -> Pixels:
+        return self._snapshot().render_between(rays, first, last)
+
     def density(self, points: Tensor) -> Tensor:
         return self._snapshot().density(points)
 

@@ -99,14 +99,27 @@ def unpack(tensors: dict[str, Tensor], backend: Backend) -> list[Part]:
 
 def draw(parts: list[Part], rays: Rays) -> Tensor:  # [R, 5] colour, depth, opacity
     """One part takes one launch. The hits of several are merged by depth, so they may overlap."""
-    backend = parts[0].backend
     if len(parts) == 1:
-        return backend.op(voxels_torch.draw)(parts[0].query(rays))
+        return parts[0].backend.op(voxels_torch.draw)(parts[0].query(rays))
+    return _merged(parts, rays, torch.full_like(rays.origins[:, 0], torch.inf))
+
+
+def draw_between(parts: list[Part], rays: Rays, first: Tensor, last: Tensor) -> Tensor:  # [R] each -> [R, 5]
+    """`draw`, from `t` = `first` on, and without the hits whose middle is beyond `last`."""
+    sums = _merged(
+        parts, rays._replace(origins=rays.origins + first[:, None] * rays.directions), last - first
+    )
+    sums[:, 3] += first * sums[:, 4]
+    return sums
+
+
+def _merged(parts: list[Part], rays: Rays, last: Tensor) -> Tensor:
     sums = []
-    for chunk in map(Rays._make, zip(*(x.split(MERGED_RAYS) for x in rays))):
-        found = [backend.op(voxels_torch.hits)(part.query(chunk)) for part in parts]
+    for *chunk, limit in zip(*(x.split(MERGED_RAYS) for x in (*rays, last))):
+        found = [part.backend.op(voxels_torch.hits)(part.query(Rays(*chunk))) for part in parts]
         hits = Hits(*map(torch.cat, zip(*found)))
         # Depths are positive, so their bits sort as they do.
         order = (hits.ray << 32 | hits.depth.view(torch.int32)).argsort(stable=True)
-        sums.append(voxels_torch.composite(Hits(*(x[order] for x in hits)), len(chunk.origins))[0])
+        order = order[(hits.depth < limit[hits.ray])[order]]
+        sums.append(voxels_torch.composite(Hits(*(x[order] for x in hits)), len(limit))[0])
     return torch.cat(sums)

@@ -7,7 +7,7 @@ from fastnerf.config import Config
 from fastnerf.core.backend import Backend
 from fastnerf.core.space import Rays, Space
 from fastnerf.models.base import Pixels, Renderer
-from fastnerf.models.diver.part import Part, draw, pack
+from fastnerf.models.diver.part import Part, draw, draw_between, pack
 
 
 class StoredDiver(Renderer):
@@ -17,6 +17,10 @@ class StoredDiver(Renderer):
 
     def render(self, rays: Rays) -> Pixels:
         sums = draw(self.parts, rays)
+        return Pixels(sums[:, :3], sums[:, 3], sums[:, 4])
+
+    def render_between(self, rays: Rays, first: Tensor, last: Tensor) -> Pixels:
+        sums = draw_between(self.parts, rays, first, last)
         return Pixels(sums[:, :3], sums[:, 3], sums[:, 4])
 
     def density(self, points: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from fastnerf.core.space import Rays, Space
 from fastnerf.models.base import Group, Model, Pixels, Prediction
 from fastnerf.models.nerf.network import Network, density_noise, step_memory
 from fastnerf.models.nerf.occupancy import LENGTH, Occupancy
+from fastnerf.models.nerf.sampling import between
 from fastnerf_kernels.nerf import field_torch, render_torch
 
 RATE = 6e-3
@@ -65,6 +66,11 @@ class FastNerf(Model):
             first = self.space.span(rays)[0][:, None]
             penalty = penalty + NEARNESS * (1 - 0.8 * self.maturity) * nearness(weights, t / first)
         return Prediction([Pixels(*pixels)], penalty)
+
+    @torch.no_grad()
+    def render_between(self, rays: Rays, first: Tensor, last: Tensor) -> Pixels:
+        samples = render_torch.Samples(*rays, *self.occupancy.march(rays, None, self.backend))
+        return Pixels(*self._render(between(samples, first, last))[:3])
 
     def density(self, points: Tensor) -> Tensor:
         points = field_torch.contract(points, self.network.radius)

@@ -11,7 +11,7 @@ from fastnerf.core.backend import Backend
 from fastnerf.core.space import INNER, Rays, Space
 from fastnerf.models.base import Group, Model, Pixels, Prediction
 from fastnerf.models.nerf.network import Network, density_noise, step_memory
-from fastnerf.models.nerf.sampling import resample, stratify
+from fastnerf.models.nerf.sampling import between, resample, stratify
 from fastnerf_kernels.nerf import field_torch, render_torch
 from fastnerf_kernels.nerf.occupancy_torch import distance
 
@@ -45,16 +45,20 @@ class PaperNerf(Model):
     def render(self, rays: Rays) -> Pixels:
         return self.passes(rays, random=False)[-1]
 
+    @torch.no_grad()
+    def render_between(self, rays: Rays, first: Tensor, last: Tensor) -> Pixels:
+        return self.passes(rays, random=False, span=(first, last))[-1]
+
     def predict(self, rays: Rays, jitter: Tensor) -> Prediction:
         return Prediction(self.passes(rays, random=True))
 
-    def passes(self, rays: Rays, random: bool) -> list[Pixels]:
+    def passes(self, rays: Rays, random: bool, span: tuple[Tensor, ...] = ()) -> list[Pixels]:
         """The coarse pixels and, with two networks, the fine ones."""
         shape, device = (len(rays.origins), self.config.coarse_samples), rays.origins.device
         t = self._depths(rays, torch.linspace(0, 1, shape[1], device=device).expand(shape))
         if random:
             t = stratify(t, torch.rand_like(t))
-        results = [self._pass(0, rays, t, random)]
+        results = [self._pass(0, rays, t, random, span)]
         if count := self.config.fine_samples:
             shape = (len(t), count)
             u = torch.rand(shape, device=device) if random else torch.linspace(0, 1, count, device=device)
@@ -63,7 +67,7 @@ class PaperNerf(Model):
                 .sort(dim=1)
                 .values
             )
-            results.append(self._pass(1, rays, t, random))
+            results.append(self._pass(1, rays, t, random, span))
         return [Pixels(*result[:3]) for result in results]
 
     def density(self, points: Tensor) -> Tensor:
@@ -89,11 +93,13 @@ class PaperNerf(Model):
         near, far = (0, 1) if self.space.kind == "forward" else (self.space.near, self.space.far)
         return near * (1 - u) + far * u
 
-    def _pass(self, index: int, rays: Rays, t: Tensor, random: bool) -> render_torch.Rendered:
+    def _pass(
+        self, index: int, rays: Rays, t: Tensor, random: bool, span: tuple[Tensor, ...]
+    ) -> render_torch.Rendered:
         delta = F.pad(t.diff(dim=1), (0, 1), value=1e10) * rays.directions.norm(dim=1, keepdim=True)
         count = torch.full((len(t),), t.shape[1], dtype=torch.int32, device=t.device)
-        samples = render_torch.Samples(
-            *rays, t, delta, count, density_noise(self.space, t) if random else None
-        )
+        noise = density_noise(self.space, t) if random else None
+        samples = render_torch.Samples(*rays, t, delta, count, noise)
+        samples = between(samples, *span) if span else samples
         render = self.backend.op(render_torch.render)
         return render(self._network(index).field(), samples, STOP, CUTOFF, self.backend.dtype)

@@ -4,9 +4,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastnerf_kernels.nerf.render_torch import Samples
+
 
 def midpoints(t: Tensor) -> Tensor:
     return (t[:, 1:] + t[:, :-1]) / 2
+
+
+def between(samples: Samples, first: Tensor, last: Tensor) -> Samples:  # [R] each
+    """The samples, with no effect from those outside a span of `t`."""
+    t, slot = samples.t, torch.arange(samples.t.shape[1], device=samples.t.device)
+    count = ((t < last[:, None]) & (slot < samples.counts[:, None])).sum(dim=1, dtype=torch.int32)
+    inside = (t >= first[:, None]) & (t < last[:, None])
+    return samples._replace(delta=samples.delta.where(inside, 0), counts=count)
 
 
 def stratify(t: Tensor, u: Tensor) -> Tensor:  # [R, S] each; u in [0, 1)

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from fastnerf.core import files
+from fastnerf.core.crop import Crop
 from fastnerf.core.errors import UserError
 from fastnerf.models.diver.grid import Grid
-from fastnerf.outputs import camera_paths
+from fastnerf.outputs import cropping, subject
 from fastnerf.runs import format as runs
 from fastnerf.runs.run import Run
 from fastnerf_kernels.diver import decoder_torch as rows
@@ -26,18 +27,23 @@ VERTEX = 128  # in a cell's byte: whether it has features. The lower bits say ho
 LEVELS = 63  # either side of zero. Halving them would save 5 bytes a vertex, and cost 5 dB.
 
 
-def export_page(run: Run, out: Path | str) -> None:
+def export_page(run: Run, out: Path | str, crop: cropping.Choice = "saved") -> None:
     """Write an .html file that orbits the run in a browser, with no server and no network."""
     out = Path(out).expanduser()
     if out.suffix.lower() != ".html" or out.is_dir():
         raise UserError(f"Cannot write {out}: --out takes a file ending in .html")
     if run.config.method == "nerf":
         raise UserError("A browser cannot draw NeRF's network in real time. Train with --method diver64.")
+    run = cropping.cropped(run, crop)
     with files.atomic(out) as partial:
         with run.lock:
             tensors = {name: tensor.cpu() for name, tensor in run.model.export().items()}
         names = sorted({name.partition(".")[0] for name in tensors}, key=int)
-        scene = {"parts": [_part(runs.section(tensors, name)) for name in names], **_view(run)}
+        parts = [runs.section(tensors, name) for name in names]
+        parts = [part for part in (_inside(part, run.crop) for part in parts) if part] if run.crop else parts
+        if not parts:
+            raise UserError(f"Nothing of the run lies within {run.crop}")
+        scene = {"parts": list(map(_part, parts)), **_view(run)}
         sources = {file.name: file for file in resources.files(__name__).iterdir()}
         page = Template(sources["page.html"].read_text("utf-8")).substitute(
             title=html.escape(run.name),
@@ -50,11 +56,8 @@ def export_page(run: Run, out: Path | str) -> None:
 
 def _view(run: Run) -> dict[str, Any]:
     """The first frame of the run's orbit, in the model's coordinates."""
-    space, train = run.space, run.cameras["train"]
-    camera = camera_paths.orbit(space, train, 1)
-    eye, target = space.points(
-        torch.stack([camera.poses[0, :, 3], camera_paths.focus(space, train)])
-    ).tolist()
+    space, (camera, aim) = run.space, subject.orbit(run, 1)
+    eye, target = space.points(torch.stack([camera.poses[0, :, 3], aim])).tolist()
     return {
         "eye": eye,
         "target": target,
@@ -62,7 +65,21 @@ def _view(run: Run) -> dict[str, Any]:
         "focal": camera.intrinsics[0, :2].tolist(),
         "size": camera.sizes[0].tolist(),
         "background": space.background,
+        "planes": run.crop.planes.tolist() if run.crop else [],
     }
+
+
+def _inside(stored: dict[str, Tensor], crop: Crop) -> dict[str, Tensor] | None:
+    """The part without the voxels that the box does not touch, if any are left."""
+    whole, placement = Grid(stored["voxels"], stored["frame"]), stored.get("placement", torch.eye(3, 4))
+    back = placement[:, :3].inverse()
+    middles = (whole.points(whole.positions + 0.5) - placement[:, 3]) @ back.T
+    reach = (crop.planes[:, :3] @ back).abs().sum(dim=1) / whole.frame[3] / 2
+    kept = (middles @ crop.planes[:, :3].T + crop.planes[:, 3] > -reach).all(dim=1)
+    if not kept.any():
+        return None
+    vertices = whole.voxels.corners[kept].unique()  # they stay sorted by position
+    return stored | {"voxels": stored["voxels"][kept], "features": stored["features"][vertices]}
 
 
 def _part(stored: dict[str, Tensor]) -> dict[str, Any]:

@@ -24,9 +24,9 @@ function partSource(part, n) {
 Walk walk${n};
 vec4 ${names(`shift${n}_`, width)}; // the direction's term in the colour layer
 
-void begin${n}(vec3 ray) {
+void begin${n}(vec3 start, vec3 ray) {
   mat3 linear = transpose(${glsl("mat3", part.linear)});
-  walk${n} = begin(linear * eye + ${glsl("vec3", part.offset)}, linear * ray, ivec3(${part.shape}), ${part.start});
+  walk${n} = begin(linear * start + ${glsl("vec3", part.offset)}, linear * ray, ivec3(${part.shape}), ${part.start});
   if (walk${n}.depth == NEVER) return;
   vec3 d = normalize(linear * ray), a = PI * d;
   vec4 v0 = vec4(d, sin(a.x)), v1 = vec4(sin(a.yz), cos(a.xy)), v2 = vec4(cos(a.z), sin(2. * a)),
@@ -49,7 +49,7 @@ vec4 shade${n}() { // colour and optical depth
 }`;
 }
 
-function fragmentSource({ parts, background }) {
+function fragmentSource({ parts, background, planes }) {
   const each = (make, between = "\n") => parts.map(make).join(between);
   return `#version 300 es
 precision highp float;
@@ -115,14 +115,22 @@ void chordMean(Walk w, ${quads(32, (i) => `out vec4 f${i}`)}) {
 }
 ${each(partSource)}
 
+// Narrows the span of t to the inner side of one face of the crop box.
+void clip(inout vec2 span, vec3 ray, vec4 plane) {
+  float slope = dot(plane.xyz, ray), t = -dot(plane, vec4(eye, 1.)) / (slope == 0. ? 1e-20 : slope);
+  span = slope >= 0. ? vec2(max(span.x, t), span.y) : vec2(span.x, min(span.y, t));
+}
+
 void main() {
   vec3 ray = rays * vec3(gl_FragCoord.xy, 1.), colour = vec3(0.);
-  ${each((_, n) => `begin${n}(ray);`)}
-  float light = 1.;
+  vec2 span = vec2(0., NEVER);
+  ${planes.map((plane) => `clip(span, ray, ${glsl("vec4", plane)});`).join("\n")}
+  float light = 1., last = span.y - span.x;
+  ${each((_, n) => `begin${n}(eye + span.x * ray, ray);`)}
   while (light > STOP) { // the nearest hit of any part comes next
     float depth = NEVER;
     ${each((_, n) => `depth = min(depth, walk${n}.depth);`)}
-    if (depth == NEVER) break;
+    if (depth >= last) break;
     vec4 hit;
     ${each((_, n) => `if (depth == walk${n}.depth) { hit = shade${n}(); advance(walk${n}); }`, " else ")}
     else break;
