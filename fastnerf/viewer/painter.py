@@ -51,12 +51,15 @@ class Painter:
             with self._surviving():
                 self._send(tab, self._full(tab), lambda: False)
 
-    def draw(self, camera: Cameras, stale: Callable[[], bool], crop: Crop | None = None) -> Pixels | None:
-        """The view, in bands that each take about a frame's time, so that a move can cut it short."""
+    def draw(
+        self, camera: Cameras, stale: Callable[[], bool], crop: Crop | None = None, layer: str = "colour"
+    ) -> Tensor | None:
+        """The view as bytes, in bands that each take about a frame's time, so that a move can cut it short."""
         width, height = camera.sizes[0].tolist()
         rows = max(1, int(max(MIN_RAYS, 1.5 * self.speed * self.frame_seconds)) // width)
         bands, seconds, backend = [], 0.0, self.run.model.backend
         run = replace(self.run, crop=crop) if crop else self.run
+        render: Callable = run.render_bytes if layer == "colour" else run.render_view
         for top in range(0, height, rows):
             if stale():
                 return None
@@ -68,10 +71,14 @@ class Painter:
                 if backend.gpu:  # queued training steps are no part of the speed
                     torch.cuda.synchronize(backend.device)
                 start = time.perf_counter()
-                bands.append(run.render_view(band, 0))
+                bands.append(render(band, 0))
                 seconds += time.perf_counter() - start
         self.speed = camera.pixel_count / seconds
-        return Pixels(*map(torch.cat, zip(*bands)))
+        return (
+            torch.cat(bands)
+            if layer == "colour"
+            else self._picture(Pixels(*map(torch.cat, zip(*bands))), layer)
+        )
 
     def _paint(self) -> None:
         while not self.closed.is_set():
@@ -114,11 +121,10 @@ class Painter:
     def _send(self, tab: Tab, rays: int, stale: Callable[[], bool]) -> bool:
         camera, start = tab.camera(), time.monotonic()
         size = (camera.sizes[0] * math.sqrt(rays / camera.pixel_count)).round().long().clamp(min=1)
-        pixels = self.draw(camera.resized(size), stale, tab.box.crop)
-        if pixels is None or tab not in self.tabs:
+        picture = self.draw(camera.resized(size), stale, tab.box.crop, tab.layer.value)
+        if picture is None or tab not in self.tabs:
             return False
-        picture = self._picture(pixels, tab.layer.value).numpy()
-        tab.client.scene.set_background_image(picture, format="jpeg", jpeg_quality=90)
+        tab.client.scene.set_background_image(picture.numpy(), format="jpeg", jpeg_quality=90)
         tab.client.flush()
         tab.caption.value = "{}×{} in {:.0f} ms".format(*size.tolist(), 1000 * (time.monotonic() - start))
         return True
@@ -127,4 +133,4 @@ class Painter:
         if layer == "depth":
             sample = surface_depth(pixels)[pixels.opacity > 0.5]
             return colour_depth(pixels, *depth_range(self.run, sample[:: 1 + len(sample) // 4096]))
-        return to_bytes(pixels.rgb if layer == "colour" else pixels.opacity[..., None].repeat(1, 1, 3))
+        return to_bytes(pixels.opacity[..., None].repeat(1, 1, 3))

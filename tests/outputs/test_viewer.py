@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from fastnerf.core.backend import Backend
-from fastnerf.models.base import Pixels
 from fastnerf.outputs import camera_paths, cropping
 from fastnerf.outputs.metrics import to_bytes
 from fastnerf.viewer import crop_box, keyframes, painter, serve, tab
@@ -214,13 +213,13 @@ def test_queued_training_steps_do_not_count_as_drawing(monkeypatch):
     def synchronize(_=None):
         clock.now, clock.queued = clock.now + clock.queued, 0
 
-    def render_view(camera, _):
+    def render_bytes(camera, _):
         synchronize()
         clock.now += camera.pixel_count / 1e7
-        return Pixels(*torch.zeros(3, 1))
+        return torch.zeros(1)
 
     run = ball_run()
-    run.model.backend, run.render_view = Backend(torch.device("cuda", 0)), render_view
+    run.model.backend, run.render_bytes = Backend(torch.device("cuda", 0)), render_bytes
     monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
     monkeypatch.setattr(painter, "time", SimpleNamespace(perf_counter=lambda: clock.now))
     drawing = painter.Painter(run, training=True)
