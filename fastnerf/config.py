@@ -2,9 +2,10 @@
 
 import math
 from dataclasses import dataclass, fields
-from typing import Literal, cast, get_args, get_origin
+from typing import Literal, cast
 
 from fastnerf.core.errors import UserError, check_range
+from fastnerf.core.fields import converted
 
 Precision = Literal["auto", "fp16", "bf16", "fp32"]
 Box = tuple[float, float, float, float, float, float]
@@ -26,18 +27,28 @@ class SceneConfig:
     """In a scene with no split of its own, train on every image, holding none out."""
     train_views: int | None = None
     """Train on this many views, evenly spaced."""
+    train_indices: tuple[int, ...] | None = None
+    """Train on exactly these views, counted from 0 among the scene's training views."""
     pixel_corners: bool = False
     """Shoot rays through pixel corners, as NeRF's release does, instead of centres."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            value = getattr(self, field.name)
-            if get_origin(field.type) is Literal and value not in get_args(field.type):
-                raise UserError(f"{flag(field.name)} must be one of {get_args(field.type)}, not {value!r}")
+            value = converted(flag(field.name), getattr(self, field.name), field.type)
+            object.__setattr__(self, field.name, value)
             if field.name in LIMITS:
                 check_range(flag(field.name), value, *LIMITS[field.name])
         if self.box is not None:
             object.__setattr__(self, "box", checked_box("--box", self.box))
+        if (indices := self.train_indices) is not None:
+            if not indices or min(indices) < 0 or len(set(indices)) < len(indices):
+                raise UserError(f"--train-indices takes different indices from 0 up, not {indices}")
+            if self.train_views:
+                raise UserError("Give --train-views or --train-indices, but not both.")
+
+    def reading(self) -> "SceneConfig":
+        """These fields alone, without a `Config`'s."""
+        return SceneConfig(**{field.name: getattr(self, field.name) for field in fields(SceneConfig)})
 
 
 @dataclass(frozen=True)
@@ -54,6 +65,8 @@ class Config(SceneConfig):
     """Train for this long; the learning rate follows the clock. With --steps, the first to run out."""
     batch_rays: int | None = None
     """Rays a step. NeRF takes 4096 on a GPU and fewer on a CPU."""
+    learning_rate: float | None = None
+    """The peak rate of NeRF's network or DIVeR's decoder; DIVeR's features follow in proportion."""
     device: str = "auto"
     """auto, cpu, cuda or cuda:N."""
     precision: Precision = "auto"
@@ -93,6 +106,12 @@ class Config(SceneConfig):
                 if not applies and getattr(self, name) != getattr(Config, name):
                     raise UserError(f"{flag(name)} has an effect only with {needs}")
 
+    def progress(self, step: int, seconds: float) -> float:
+        """The share of the budget that is spent, from 0 to 1."""
+        return min(
+            1, max(step / self.steps if self.steps else 0, seconds / self.seconds if self.seconds else 0)
+        )
+
 
 LIMITS: dict[str, tuple[float, float]] = {
     "downscale": (1, 1024),
@@ -100,6 +119,7 @@ LIMITS: dict[str, tuple[float, float]] = {
     "steps": (1, 1_000_000_000),
     "seconds": (0.001, 1_000_000_000),
     "batch_rays": (1, 262_144),
+    "learning_rate": (1e-9, 10),
     "seed": (0, 2**32 - 1),
     "pos_freqs": (0, 16),
     "dir_freqs": (0, 16),

@@ -12,6 +12,7 @@ import tyro
 
 from fastnerf.cli import ablation, editing, outputs, scenes, training
 from fastnerf.core.errors import UserError
+from fastnerf.core.version import VERSION
 
 COMMANDS: dict[str, Callable[..., Any]] = (
     training.COMMANDS | outputs.COMMANDS | ablation.COMMANDS | scenes.COMMANDS | editing.COMMANDS
@@ -27,9 +28,7 @@ class _Stderr:
 
 def main(arguments: list[str] | None = None) -> None:
     if (sys.argv[1:] if arguments is None else arguments) == ["--version"]:
-        from importlib.metadata import version
-
-        return print("fastnerf", version("fastnerf"))
+        return print("fastnerf", VERSION)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # as standard error does, for an ASCII terminal
     handler = logging.StreamHandler(_Stderr())

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import psutil
 import torch
@@ -77,14 +77,20 @@ class Backend:
             free = min(free, int(limit) - psutil.Process().memory_info().rss)
         return free
 
+    def facts(self) -> dict[str, Any]:
+        """What a run records of it."""
+        threads = torch.get_num_threads()
+        return {
+            "device": torch.cuda.get_device_name(self.device) if self.gpu else f"CPU ({threads} threads)",
+            "precision": next(name for name, dtype in DTYPES.items() if dtype == self.dtype),
+            "kernels": self.fused,
+            "tiling": list(self.tiling),
+        }
+
     def __str__(self) -> str:
-        where = (
-            torch.cuda.get_device_name(self.device)
-            if self.gpu
-            else f"CPU ({torch.get_num_threads()} threads)"
+        return "{device}, {precision}, ".format(**self.facts()) + (
+            "Triton kernels" if self.fused else "PyTorch"
         )
-        precision = next(name for name, dtype in DTYPES.items() if dtype == self.dtype)
-        return f"{where}, {precision}, {'Triton kernels' if self.fused else 'PyTorch'}"
 
 
 def choose(device: str = "auto", precision: str = "auto") -> Backend:

@@ -1,8 +1,9 @@
 """Sharing work among the processes that torchrun starts. In a lone process each function does nothing."""
 
 import os
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -59,6 +60,20 @@ def on_first(work: Callable[[], T]) -> T:
     if isinstance(outcome[0], UserError):
         raise outcome[0]
     return outcome[0]
+
+
+@contextmanager
+def entered_on_first(
+    make: Callable[..., AbstractContextManager] | None, *arguments: Any, share: bool = True
+) -> Iterator[Any]:
+    """Hold `make(*arguments)` open in the first process only. With `share`, all get its value."""
+    with ExitStack() as stack:
+
+        def enter() -> Any:
+            value = stack.enter_context(make(*arguments)) if make else None
+            return value if share else None
+
+        yield on_first(enter)
 
 
 def average_(tensors: list[Tensor]) -> None:

@@ -1,6 +1,7 @@
 """The one error that users are meant to see."""
 
 from importlib import import_module
+from numbers import Integral, Real
 from types import ModuleType
 
 
@@ -8,9 +9,14 @@ class UserError(Exception):
     """Bad input or a missing resource. The message names the cause and the way forward."""
 
 
+class Mismatch(UserError):
+    """A run was trained with other settings, or on another scene, than those now given."""
+
+
 def check_range(name: str, value: float | None, low: float, high: float) -> None:
     """Refuse a number outside the limits, or a fraction where `low` is whole. None means unset."""
-    if value is not None and not (isinstance(value, type(low) | int) and low <= value <= high):
+    kind = Integral if isinstance(low, int) else Real
+    if value is not None and not (isinstance(value, kind) and low <= value <= high):
         raise UserError(f"{name} must be from {low} to {high}, not {value!r}")
 
 

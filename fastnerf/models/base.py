@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import torch
@@ -105,7 +105,12 @@ class Model(Renderer):
 
     @abstractmethod
     def groups(self) -> list[Group]:
-        """The parameters being trained now."""
+        """The parameters being trained now. The last group has the network's rate."""
+
+    def tuned_groups(self) -> list[Group]:
+        """The groups, with all rates scaled so that the network's is `--learning-rate`."""
+        groups, asked = self.groups(), self.config.learning_rate
+        return [replace(x, rate=asked * x.rate / groups[-1].rate) for x in groups] if asked else groups
 
     @abstractmethod
     def rate(self, step: int, progress: float) -> float:

@@ -146,6 +146,7 @@ def _open(source: Source, device: str) -> tuple[Run, list[Part]]:
 def _save(source: Run, parts: list[Part], space: Space, cameras: dict[str, Cameras], out: Path) -> Run:
     model = Diver.stored(source.config, space, source.model.backend, pack(parts))  # all on one device
     run = Run(model, cameras, source.scene, None)
+    run.history, run.images, run.data = source.history, source.images, source.data
     runs.create(out, run)
     log.info("Saved %s", out)
     return run

@@ -89,7 +89,7 @@ def evaluate(
     run: Run,
     views: int | None = None,
     split: str = "test",
-    scene: Path | str | None = None,
+    scene: Path | str | Scene | None = None,
     lpips: bool = False,
     save: Path | str | None = None,
 ) -> Scores:
@@ -98,7 +98,7 @@ def evaluate(
     `scene` is where the run's scene lies now, if it moved. `save` is a folder for each render and its error
     map. Under torchrun every process calls this, scores its share and gets the whole result.
     """
-    source = runs.open_scene(run, None if scene is None else Path(scene).expanduser())
+    source = runs.open_scene(run, scene, split)
     indices = scorable(source, split, views)
     images = source.splits[split]
     network = _lpips(run) if lpips else None

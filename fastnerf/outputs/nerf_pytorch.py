@@ -18,7 +18,7 @@ from fastnerf.core.errors import UserError, check_range
 from fastnerf.core.space import Space
 from fastnerf.models.nerf import PaperNerf
 from fastnerf.models.nerf.network import Layers, Network
-from fastnerf.runs import check
+from fastnerf.runs import check, identity
 from fastnerf.runs import format as runs
 from fastnerf.runs.run import Run
 from fastnerf.scenes import Split, load_scene
@@ -70,6 +70,7 @@ def import_checkpoint(
     run = Run(model.to(chosen.device), cameras, Path(scene).expanduser().resolve(), out)
     if not unchecked:
         _check_picture(checkpoint, run, source.splits["train"])
+    run.images = identity.of_scene(source)
     runs.create(out, run)
     log.info("Wrote %s. The checkpoint was taken to have been trained with %s", out, _flags(run))
     return run

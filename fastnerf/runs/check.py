@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 CHILD = "fastnerf.training.trial"
 # Settings that do not change which kernels compile. Any other does, until it is listed here.
 NEUTRAL = {x.name for x in fields(SceneConfig)} | {"steps", "seconds", "batch_rays", "seed", "grid"}
-NEUTRAL |= {"device", "precision"}
+NEUTRAL |= {"device", "precision", "learning_rate"}
 
 
 @dataclass(frozen=True)

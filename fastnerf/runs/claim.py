@@ -11,19 +11,24 @@ import filelock
 
 from fastnerf.core.errors import UserError
 from fastnerf.core.files import PARTIAL
-from fastnerf.runs.format import CAMERAS, LOCK, MANIFEST, POSED, check_free, read_manifest
+from fastnerf.runs import successor
+from fastnerf.runs.format import CAMERAS, LOCK, MANIFEST, NEXT, POSED, check_free, read_manifest
+from fastnerf.scenes import Scene
 
 
 @contextmanager
-def claim(scene: Path | None, out: str | os.PathLike | None, resume: bool, overwrite: bool) -> Iterator[Path]:
+def claim(
+    source: Path | Scene | None, out: str | os.PathLike | None, resume: bool, overwrite: bool
+) -> Iterator[Path]:
     """The folder must hold nothing of value, or be a run that may be reused."""
+    scene, name = (source.path, source.name) if isinstance(source, Scene) else (source, _name(source))
     if scene is not None and Path(out or "runs").expanduser().resolve().is_relative_to(scene.resolve()):
         raise UserError(
             f"The run would be written into the scene, {scene.resolve()}. Give an --out outside it."
         )
-    if overwrite and (resume or out is None):
-        raise UserError("--overwrite needs an --out, and cannot go with --resume.")
-    folder = _default_folder(_name(scene), resume) if out is None else Path(out).expanduser()
+    if overwrite and out is None:
+        raise UserError("--overwrite needs an --out.")
+    folder = _default_folder(name, resume) if out is None else Path(out).expanduser()
     if (folder / MANIFEST).exists():
         if not (resume or overwrite):
             raise UserError(
@@ -43,8 +48,9 @@ def claim(scene: Path | None, out: str | os.PathLike | None, resume: bool, overw
     except OSError as error:
         raise UserError(f"Cannot write {folder}: {error.strerror}") from error
     try:
-        for partial in (*folder.glob(f"{PARTIAL}*"), *folder.glob(f"{POSED}/{PARTIAL}*")):
+        for partial in [x for place in (".", POSED, NEXT) for x in (folder / place).glob(f"{PARTIAL}*")]:
             shutil.rmtree(partial)
+        successor.promote(folder)
         yield folder
     finally:
         lock.release()

@@ -2,29 +2,30 @@
 
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-import safetensors
-import safetensors.torch
+import numpy as np
 import torch
-from torch import Tensor
 
 from fastnerf.config import Config
-from fastnerf.core import backend
+from fastnerf.core import backend, distributed
+from fastnerf.core.backend import Backend
 from fastnerf.core.cameras import Cameras
 from fastnerf.core.errors import UserError
+from fastnerf.core.fields import converted
 from fastnerf.core.files import atomic
 from fastnerf.core.space import Space
+from fastnerf.core.version import VERSION
 from fastnerf.models.select import model_class
-from fastnerf.runs import check
+from fastnerf.runs import check, identity
 from fastnerf.runs.run import Run
+from fastnerf.runs.tensors import Position, read_tensors, reading, section, write_tensors
 from fastnerf.scenes import Scene, load_scene
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST, CAMERAS, MODEL, RESUME = (
     "run.json",
     "cameras.safetensors",
@@ -32,6 +33,7 @@ MANIFEST, CAMERAS, MODEL, RESUME = (
     "resume.safetensors",
 )
 LOG, PREVIEW, TENSORBOARD, POSED, LOCK = "metrics.jsonl", "preview.png", "tensorboard", "scene", ".lock"
+NEXT = ".next"  # see `successor`
 
 
 @dataclass(frozen=True)
@@ -39,15 +41,8 @@ class Manifest:
     config: Config
     space: Space
     scene: Path | None
-
-
-@dataclass(frozen=True)
-class Position:
-    """How far training had come when a file was saved."""
-
-    step: int = 0
-    seconds: float = 0.0
-    finished: bool = True
+    history: list[dict[str, Any]]
+    images: dict[str, identity.Digests]
 
 
 def load(folder: str | os.PathLike, device: str = "auto", precision: str = "auto") -> Run:
@@ -59,11 +54,21 @@ def load(folder: str | os.PathLike, device: str = "auto", precision: str = "auto
             f"{folder} has no {MODEL}. If training was cut short, repeat its command with --resume."
         )
     cameras = read_cameras(folder)
-    chosen = check.checked(chosen, manifest.config, manifest.space, cameras.get("train"))
-    with reading(folder / MODEL):
+    try:
         tensors, position = read_tensors(folder / MODEL)
+    except UserError as error:
+        raise UserError(f"{error} Repeating its fit with --resume writes it again.") from error
+    chosen = check.checked(chosen, manifest.config, manifest.space, cameras.get("train"))
+    with fitting(folder / MODEL):
         model = model_class(manifest.config).stored(manifest.config, manifest.space, chosen, tensors)
-    return Run(model, cameras, manifest.scene, folder, position.step, position.seconds)
+    run = Run(model, cameras, manifest.scene, folder, position.step, position.seconds)
+    run.history, run.images = manifest.history, manifest.images
+    return run
+
+
+def fitting(path: Path) -> AbstractContextManager:
+    """For a block that gives a sound file's tensors to a model."""
+    return reading(path, f"does not fit the settings in {MANIFEST}, so one of them is damaged")
 
 
 def create(folder: Path, run: Run) -> None:
@@ -76,23 +81,23 @@ def create(folder: Path, run: Run) -> None:
     run.folder = folder
 
 
-def open_scene(run: Run, path: Path | None = None) -> Scene:
-    """The scene that a run was trained on, at its settings; `path` says where it has moved to."""
-    path = path or run.scene
-    if path is not None and not path.exists():
-        raise UserError(f"The scene is not at {path}. Say where it is with --scene.")
-    scene = load_scene(path, run.config)
-    if "train" in run.cameras and not same_cameras(scene.splits["train"].cameras, run.cameras["train"]):
+def open_scene(run: Run, source: Path | str | Scene | None = None, split: str = "test") -> Scene:
+    """The scene that a run was trained on, at its settings; `source` says where it is now.
+
+    Its training views and those of `split` must be as they were.
+    """
+    source = source or run.data or run.scene
+    if source is None and run.images:
+        raise UserError("This run was trained on a scene in memory. Give that Scene as `scene`, in Python.")
+    if isinstance(source, Path | str) and not Path(source).expanduser().exists():
+        raise UserError(f"The scene is not at {source}. Say where it is with --scene.")
+    scene = load_scene(source, run.config)
+    if difference := identity.difference(scene, run.cameras, run.images, split):
+        composed = "" if run.images else " If the run was composed, it has no true images."
         raise UserError(
-            f"{path or 'The built-in scene'} does not have this run's training cameras. "
-            "It is another scene, or the run was composed and has no true images."
+            f"{scene.path or scene.name} is not as it was when the run was trained: {difference}.{composed}"
         )
     return scene
-
-
-def same_cameras(a: Cameras, b: Cameras) -> bool:
-    pairs = [(a.poses, b.poses), (a.intrinsics, b.intrinsics)]
-    return len(a) == len(b) and all(torch.allclose(x, y, rtol=1e-5, atol=1e-6) for x, y in pairs)
 
 
 def check_free(folder: Path) -> None:
@@ -100,28 +105,26 @@ def check_free(folder: Path) -> None:
         raise UserError(f"{folder} already exists and is not an empty folder. Choose another --out.")
 
 
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Turn whatever a damaged file raises into one message."""
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise
-    except (OSError, ValueError, LookupError, TypeError, RuntimeError, safetensors.SafetensorError) as error:
-        cause = " ".join(str(error).split())[:300]
-        remedy = " Repeating its fit with --resume writes it again." if path.name == MODEL else ""
-        raise UserError(f"{path} is damaged or unreadable: {cause}.{remedy}") from error
+def extended(history: list[dict[str, Any]], chosen: Backend, step: int) -> list[dict[str, Any]]:
+    """The history of a run that trains on from `step`: an entry for each change of software or device."""
+    facts = {"fastnerf": VERSION, "torch": str(torch.__version__), "processes": distributed.size()}
+    facts |= chosen.facts()
+    earlier = [entry for entry in history if entry["from_step"] < step]
+    unchanged = earlier and earlier[-1] | facts == earlier[-1]
+    return earlier if unchanged else [*earlier, {"from_step": step} | facts]
 
 
 def write_manifest(folder: Path, run: Run) -> None:
-    scene = run.scene and run.scene.resolve()
-    if scene and scene.is_relative_to(folder.resolve()):
-        scene = scene.relative_to(folder.resolve())  # it moves with the run
+    scene, root = run.scene and run.scene.resolve(), _root(folder).resolve()
+    if scene and scene.is_relative_to(root):
+        scene = scene.relative_to(root)  # it moves with the run
     content = {
         "format": FORMAT,
         "scene": scene and str(scene),
         "config": asdict(run.config),
         "space": asdict(run.space),
+        "history": run.history,
+        "images": run.images,
     }
     with atomic(folder / MANIFEST) as partial:
         partial.write_text(json.dumps(content, indent=2) + "\n")
@@ -134,16 +137,59 @@ def read_manifest(folder: Path) -> Manifest:
         raise UserError(f"{folder} is not a run: it has no {MANIFEST}. `fastnerf fit` makes one.")
     with reading(folder / MANIFEST):
         content = json.loads((folder / MANIFEST).read_bytes())
-        if content["format"] != FORMAT:
+        if content["format"] not in range(1, FORMAT + 1):
             raise UserError(
                 f"{folder} has format {content['format']!r}, and this fastnerf reads {FORMAT}. Upgrade it."
             )
-        space = Space(**{name: _tuples(value) for name, value in dict(content["space"]).items()})
-        return Manifest(Config(**content["config"]), space, content["scene"] and folder / content["scene"])
+        try:
+            return _manifest(_migrated(content), _root(folder))
+        except UserError as error:  # it speaks of flags, and the user gave none
+            raise ValueError(error) from error
 
 
-def _tuples(value: Any) -> Any:
-    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+def _migrated(content: dict[str, Any]) -> dict[str, Any]:
+    if content["format"] == 1:
+        content |= {"history": [], "images": {}}
+    return content
+
+
+def _manifest(content: dict[str, Any], root: Path) -> Manifest:
+    """People edit run.json, so every value is checked."""
+    config = Config(**content["config"])
+    needed = ["downscale", "batch_rays", "seconds" if config.seconds else "steps"]
+    for name in needed + ["grid"] * (config.method != "nerf"):
+        if getattr(config, name) is None:
+            raise ValueError(f"{name} must be a number, not null")
+    scene = converted("scene", content["scene"], str | None)
+    history = [
+        entry | {"from_step": converted("from_step", entry["from_step"], int)} for entry in content["history"]
+    ]
+    images = {
+        split: {name: converted("a digest", x, str) for name, x in digests.items()}
+        for split, digests in content["images"].items()
+    }
+    return Manifest(config, _space(content["space"]), root / scene if scene else None, history, images)
+
+
+def _space(stored: dict[str, Any]) -> Space:
+    space = Space(**stored | {x.name: converted(x.name, stored[x.name], x.type) for x in fields(Space)})
+    numbers = [value for name, value in asdict(space).items() if name not in ("kind", "far")]
+    rules = {
+        "the space's numbers must be finite": all((np.abs(x) < 1e30).all() for x in numbers),
+        "scale and ndc must be positive": min(space.scale, *space.ndc) > 0,
+        "lower must lie below upper": np.less(space.lower, space.upper).all(),
+        "near must lie between 0 and far": 0 <= space.near <= space.far,
+        "rotation must be a rotation": abs(np.linalg.det(space.rotation) - 1) < 0.1,
+        "up must be a direction": any(space.up),
+    }
+    if broken := [rule for rule, holds in rules.items() if not holds]:
+        raise ValueError(broken[0])
+    return space
+
+
+def _root(folder: Path) -> Path:
+    """What a relative scene is relative to."""
+    return folder.parent if folder.name == NEXT else folder
 
 
 def read_cameras(folder: Path) -> dict[str, Cameras]:
@@ -151,25 +197,3 @@ def read_cameras(folder: Path) -> dict[str, Cameras]:
         tensors = read_tensors(folder / CAMERAS)[0]
         splits = sorted({name.partition(".")[0] for name in tensors})
         return {split: Cameras(**section(tensors, split)) for split in splits}
-
-
-def section(tensors: dict[str, Tensor], name: str) -> dict[str, Tensor]:
-    return {
-        key.removeprefix(name + "."): value for key, value in tensors.items() if key.startswith(name + ".")
-    }
-
-
-def serialize(tensors: dict[str, Tensor], position: Position | None = None) -> bytes:
-    copies = {name: x.detach().to("cpu", copy=True).contiguous() for name, x in tensors.items()}
-    return safetensors.torch.save(copies, {"position": json.dumps(asdict(position))} if position else None)
-
-
-def write_tensors(path: Path, tensors: dict[str, Tensor], position: Position | None = None) -> None:
-    with atomic(path) as partial:
-        partial.write_bytes(serialize(tensors, position))
-
-
-def read_tensors(path: Path) -> tuple[dict[str, Tensor], Position]:
-    with reading(path), safetensors.safe_open(path, "pt") as file:
-        position = Position(**json.loads((file.metadata() or {}).get("position", "{}")))
-        return {name: file.get_tensor(name).clone() for name in file.keys()}, position  # noqa: SIM118

@@ -15,6 +15,7 @@ from fastnerf.core.crop import Crop
 from fastnerf.core.errors import UserError
 from fastnerf.core.space import Rays, Space, constant
 from fastnerf.models.base import Pixels, Renderer
+from fastnerf.scenes import Scene
 from fastnerf_kernels import frame_torch
 
 
@@ -22,7 +23,7 @@ from fastnerf_kernels import frame_torch
 class Run:
     model: Renderer = field(repr=False)
     cameras: dict[str, Cameras] = field(repr=False)  # by split, at the run's downscale
-    scene: Path | None  # None for the built-in scene
+    scene: Path | None  # None for the built-in scene, or one in memory
     folder: Path | None
     step: int = 0  # steps trained
     seconds: float = 0.0  # spent on them
@@ -30,6 +31,10 @@ class Run:
     lock: threading.RLock = field(default_factory=threading.RLock, repr=False)
     status: str = ""  # while it trains, the latest line of progress
     crop: Crop | None = None  # nothing outside it is drawn
+    history: list[dict[str, Any]] = field(default_factory=list, repr=False)  # what it was trained with
+    images: dict[str, dict[str, str]] = field(default_factory=dict, repr=False)  # digests, by split and name
+    data: Scene | None = field(default=None, repr=False)  # a scene that exists only in memory
+    metrics: dict[str, float] = field(default_factory=dict, repr=False)  # the latest that `fit` logged
 
     @property
     def name(self) -> str:

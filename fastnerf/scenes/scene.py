@@ -3,17 +3,19 @@
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fastnerf.config import SceneConfig
 from fastnerf.core.cameras import Cameras
 from fastnerf.core.errors import UserError
 from fastnerf.core.space import INNER, Space
-from fastnerf.scenes.capture import Source, View, cameras_of
+from fastnerf.scenes.capture import Capture, Source, View, cameras_of
 from fastnerf.scenes.images import Size, reduce_mask, reduced_size
 
 MAX_THREADS = 16  # each holds one decoded image
@@ -109,6 +111,9 @@ class Scene:
     splits: dict[str, Split]  # "train", and "val" and "test" where there are any
     has_alpha: bool  # whether training images are transparent where the scene is empty
     points: np.ndarray | None = None  # [N, 3] a sample of the layout's sparse points
+    path: Path | None = None  # where it was read from
+    settings: SceneConfig = field(default_factory=SceneConfig, repr=False)  # how it was read
+    capture: Capture | None = field(default=None, repr=False)  # what was read, to apply other settings to
 
     @property
     def downscale(self) -> int:

@@ -83,7 +83,7 @@ def ablate(
         )
         if distributed.rank() == 0 and job.row not in (shown := tiles[job.scene_name]):
             picture, truth = compare(
-                run, runs.open_scene(run, job.scene).splits[split], scores.per_view[0].index
+                run, runs.open_scene(run, job.scene, split).splits[split], scores.per_view[0].index
             )
             shown.pop("truth", None)  # it goes last
             shown |= {job.row: (f"{job.row}\n{scores.psnr:.2f} dB", picture), "truth": ("truth", truth)}

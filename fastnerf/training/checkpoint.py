@@ -1,70 +1,108 @@
 """Saving a trainer into its run folder, and carrying on from there."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
+from fastnerf.core.backend import Backend
 from fastnerf.core.errors import UserError
 from fastnerf.core.files import atomic
 from fastnerf.models.base import Model
+from fastnerf.models.select import model_class
 from fastnerf.runs import format as runs
-from fastnerf.runs.format import MODEL, PREVIEW, RESUME, Position
+from fastnerf.runs import successor, tensors
+from fastnerf.runs.format import MODEL, NEXT, RESUME
 from fastnerf.runs.run import Run
+from fastnerf.runs.tensors import Position, read_position, read_tensors, section
 from fastnerf.scenes import Scene
 from fastnerf.training.loop import Trainer
 
 
-class Saver:
-    def __init__(self, run: Run, trainer: Trainer) -> None:
-        assert run.folder
-        self.run, self.trainer, self.folder = run, trainer, run.folder
-        self.replacing = trainer.step == 0 and any((self.folder / name).exists() for name in (MODEL, RESUME))
+class Saver(ExitStack):
+    """Training waits only for a copy in the host's memory. Closing waits for the disk.
 
-    def begin(self) -> None:
-        """Describe the run, unless an earlier one still stands here: that goes only at the first save."""
-        if not self.replacing:
-            runs.write_manifest(self.folder, self.run)
+    A finished run, or one that is being overwritten, stays as it is: `folder` is then its successor's.
+    """
+
+    def __init__(self, run: Run, trainer: Trainer, resumed: Path | None) -> None:
+        super().__init__()
+        assert run.folder
+        self.trainer, self.folder = trainer, resumed or run.folder
+        self.writer, self.writing = self.enter_context(ThreadPoolExecutor(1)), list[Future]()
+        self.callback(self.wait)
+        extending = resumed == run.folder and read_position(run.folder / RESUME).finished
+        replacing = not resumed and bool(successor.latest_save(run.folder) or (run.folder / MODEL).exists())
+        if extending or replacing:
+            successor.begin(run.folder, extending)
+            self.folder = run.folder / NEXT
+        runs.write_manifest(self.folder, run)
+        if extending or replacing:  # from now on, --resume means this run
+            self.save(finished=False)
+            self.wait()
 
     def save(self, finished: bool) -> None:
         trainer, model = self.trainer, self.trainer.model
+        self.wait()
         if not all(parameter.isfinite().all() for parameter in model.parameters()):
             raise UserError(
                 f"Training diverged by step {trainer.step}. Earlier saves are kept. Try --precision fp32."
             )
+        copies = tensors.on_host(_live(trainer)), tensors.on_host(model.export())
         position = Position(trainer.step, trainer.seconds, finished)
+        self.writing.append(self.writer.submit(self._write, *copies, position))
+
+    def wait(self) -> None:
+        """Raises what the last write raised."""
+        if self.writing:
+            self.writing.pop().result()
+
+    def _write(self, resume: dict[str, Tensor], model: dict[str, Tensor], position: Position) -> None:
         with atomic(self.folder / MODEL) as model_file, atomic(self.folder / RESUME) as resume_file:
-            resume_file.write_bytes(runs.serialize(state(trainer), position))
-            model_file.write_bytes(runs.serialize(model.export(), position))
-            if self.replacing:
-                for name in (MODEL, RESUME, PREVIEW):
-                    (self.folder / name).unlink(missing_ok=True)
-                self.replacing = False
-                self.begin()
+            tensors.save(resume_file, resume, position)
+            tensors.save(model_file, model, position)
 
 
 def state(trainer: Trainer) -> dict[str, Tensor]:
-    """A copy of all that resuming needs. It holds the model too, so it is whole whenever the process dies."""
-    model = {f"model.{name}": tensor for name, tensor in trainer.model.state_dict().items()}
-    return {name: tensor.detach().clone() for name, tensor in (model | trainer.tensors()).items()}
+    """A copy of all that resuming needs."""
+    return {name: tensor.detach().clone() for name, tensor in _live(trainer).items()}
 
 
-def resumed(model: Model, scene: Scene, tensors: dict[str, Tensor], guard: Callable = nullcontext) -> Trainer:
+def _live(trainer: Trainer) -> dict[str, Tensor]:
+    """It holds the model too, so the resume file is whole whenever the process dies."""
+    return {f"model.{name}": x for name, x in trainer.model.state_dict().items()} | trainer.tensors()
+
+
+def resumed(model: Model, scene: Scene, saved: dict[str, Tensor], guard: Callable = nullcontext) -> Trainer:
     """A trainer in that `state`. The tensors are used within `guard()`."""
     with guard():
-        model.restore(runs.section(tensors, "model"))
+        model.restore(section(saved, "model"))
     trainer = Trainer(model.to(model.backend.device), scene)
     with guard():
         for name, tensor in trainer.tensors().items():
-            tensor.copy_(tensors[name])
+            tensor.copy_(saved[name])
     trainer.optimizer.scale.clamp_(max=trainer.optimizer.max_scale)  # the precision may have changed
     return trainer
 
 
-def restore(folder: Path, model: Model, scene: Scene) -> tuple[Trainer, bool]:
-    """The trainer as it was saved, and whether it has nothing left to do."""
-    tensors, position = runs.read_tensors(folder / RESUME)
-    trainer = resumed(model, scene, tensors, lambda: runs.reading(folder / RESUME))
+def restore(folder: Path, model: Model, scene: Scene) -> Trainer:
+    saved, position = read_tensors(folder / RESUME)
+    trainer = resumed(model, scene, saved, lambda: runs.fitting(folder / RESUME))
     trainer.step, trainer.seconds = position.step, position.seconds
-    return trainer, position.finished and trainer.progress >= 1
+    return trainer
+
+
+def repair(folder: Path, place: Path) -> None:
+    """Write the model file in `place` from its resume file, if it is damaged, missing or a save behind."""
+    with suppress(UserError):
+        if read_tensors(place / MODEL)[1] == read_position(place / RESUME):
+            return
+    manifest, (saved, position) = runs.read_manifest(place), read_tensors(place / RESUME)
+    model = model_class(manifest.config)(manifest.config, manifest.space, Backend(torch.device("cpu")))
+    with runs.fitting(place / RESUME):
+        model.restore(section(saved, "model"))
+    tensors.write_tensors(place / MODEL, model.export(), position)
+    successor.promote(folder)

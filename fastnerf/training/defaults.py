@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 
 from fastnerf.config import Config, flag
 from fastnerf.core.backend import Backend
-from fastnerf.core.errors import UserError
+from fastnerf.core.errors import Mismatch, UserError
 from fastnerf.models.select import model_class
 from fastnerf.scenes import Scene
 
@@ -38,15 +38,21 @@ def plan(config: Config, scene: Scene, backend: Backend, builtin: bool) -> tuple
     return config, scene
 
 
-def resumed(asked: Config, stored: Config) -> Config:
-    """The stored settings, with a new budget or device if one is asked for. Any other change is refused."""
+def resumed(asked: Config, stored: Config, implied: bool) -> Config:
+    """The stored settings, with a new budget or device if one is asked for. Any other change is refused.
+
+    With `implied`, asking for nothing else means the stored settings, not the defaults.
+    """
+    free = {name: getattr(asked, name) for name in FREE_ON_RESUME}
+    if implied and asked == Config(**free):
+        asked = replace(stored, **free)
     differences = [
         f"{flag(name)} is {value} here but was {getattr(stored, name)}"
         for name, value in asdict(asked).items()
         if name not in FREE_ON_RESUME and value is not None and value != getattr(stored, name)
     ]
     if differences:
-        raise UserError(
+        raise Mismatch(
             f"Cannot resume with other settings: {'; '.join(differences)}. Repeat the first command's flags."
         )
     budget = stored if asked.steps is None and asked.seconds is None else asked

@@ -35,8 +35,7 @@ class Trainer:
 
     @property
     def progress(self) -> float:
-        steps, seconds = self.config.steps, self.config.seconds
-        return min(1, max(self.step / steps if steps else 0, self.seconds / seconds if seconds else 0))
+        return self.config.progress(self.step, self.seconds)
 
     def loss(self, batch: Batch) -> Tensor:
         passes, loss = self.model.predict(batch.rays, batch.jitter)
@@ -91,4 +90,4 @@ class Trainer:
     def _optimizer(self) -> Optimizer:
         exposure = [Group([self.exposure], EXPOSURE_RATE)] if len(self.exposure) else []
         scale = self.model.scale_per_ray * self.batches.size
-        return Optimizer(self.model.groups() + exposure, self.model.backend, scale)
+        return Optimizer(self.model.tuned_groups() + exposure, self.model.backend, scale)

@@ -6,6 +6,7 @@ import math
 import re
 from contextlib import ExitStack, suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import imageio.v3 as iio
@@ -22,24 +23,23 @@ from fastnerf.runs import format as runs
 from fastnerf.runs.run import Run
 from fastnerf.scenes import Scene
 from fastnerf.training.loop import Trainer
+from fastnerf.training.validation import Validation
 
 log = logging.getLogger(__name__)
 THUMBNAIL = {"cpu": 96, "cuda": 400}  # longest side of TensorBoard's previews
 
 
 class Reporter(ExitStack):
-    def __init__(self, run: Run, trainer: Trainer, tensorboard: bool) -> None:
+    def __init__(self, run: Run, trainer: Trainer, scene: Scene, folder: Path, tensorboard: bool) -> None:
         super().__init__()
-        assert run.folder
-        self.run, self.trainer, self.path = run, trainer, run.folder / runs.LOG
+        self.run, self.trainer, self.path = run, trainer, folder / runs.LOG
+        self.validation = Validation(scene, trainer.config.batch_rays or 0)
         self.last, self.last_line = (trainer.step, trainer.seconds), trainer.seconds - LINE_SECONDS
         self._forget_unsaved()
         self.board: Any = None
         if tensorboard:
             writer = require("torch.utils.tensorboard", "tensorboard").SummaryWriter
-            self.board = self.enter_context(
-                writer(run.folder / runs.TENSORBOARD, purge_step=trainer.step + 1)
-            )
+            self.board = self.enter_context(writer(folder / runs.TENSORBOARD, purge_step=trainer.step + 1))
         console = Console(stderr=True)
         columns = BarColumn(bar_width=20), TextColumn("{task.description}", markup=False)
         self.bar = Progress(*columns, console=console, auto_refresh=False, disable=not console.is_terminal)
@@ -47,7 +47,7 @@ class Reporter(ExitStack):
         if console.is_terminal:
             self.enter_context(self.bar)
 
-    def update(self) -> None:
+    def update(self, validate: bool = False) -> None:
         """The only place where training reads from the device."""
         trainer, config = self.trainer, self.trainer.config
         steps, seconds = trainer.step - self.last[0], trainer.seconds - self.last[1]
@@ -60,19 +60,24 @@ class Reporter(ExitStack):
             "loss_scale": float(trainer.optimizer.scale),
             "skipped": int(trainer.optimizer.skipped),
         }
+        if validate and (score := self.validation.psnr(self.run)) is not None:
+            figures["val_psnr"] = round(score, 3)
+        line = {"step": trainer.step, "seconds": round(trainer.seconds, 3)} | figures
+        self.run.metrics |= line
         with self.path.open("a") as file:
-            print(
-                json.dumps({"step": trainer.step, "seconds": round(trainer.seconds, 3)} | figures), file=file
-            )
+            print(json.dumps(line), file=file)
         if self.board:
             for name, value in figures.items():
-                self.board.add_scalar(f"train/{name}", value, trainer.step)
+                self.board.add_scalar(
+                    "val/psnr" if name == "val_psnr" else f"train/{name}", value, trainer.step
+                )
         left = min(
             (config.steps - trainer.step) * seconds / steps if config.steps else math.inf,
             config.seconds - trainer.seconds if config.seconds else math.inf,
         )
         text = f"step {trainer.step}  PSNR {figures['psnr']:.2f} dB  {figures['rays_per_second']:,} rays/s  "
         text += f"{timedelta(seconds=round(max(left, 0)))} left"
+        text += f"  held-out {self.run.metrics['val_psnr']:.2f} dB" if "val_psnr" in self.run.metrics else ""
         text += f"  ({figures['skipped']} non-finite steps skipped)" if figures["skipped"] else ""
         self.run.status = text
         with suppress(OSError):  # a terminal that has closed must not keep the run from being saved

@@ -48,6 +48,8 @@ def test_stored_runs_open(version, tmp_path):
             fastnerf.fit(None, tmp_path / name, resume=True, steps=STEPS + 1, **SHARED, **settings).step
             == STEPS + 1
         )
+        assert json.loads((tmp_path / name / runs.MANIFEST).read_bytes())["format"] == runs.FORMAT
+        assert fastnerf.load(tmp_path / name, "cpu").history
 
 
 def narrow(run):

@@ -7,8 +7,7 @@ import torch
 
 import fastnerf
 from fastnerf.core.backend import Backend
-from fastnerf.training import checkpoint, clock
-from fastnerf.training import fit as fitting
+from fastnerf.training import checkpoint, clock, records
 from fastnerf.training.loop import Trainer
 
 
@@ -48,7 +47,7 @@ def test_a_long_step(scene, tmp_path, now, passed, worked, kernels, steps):
 
 
 def test_saves_are_free(scene, tmp_path, now, monkeypatch):
-    monkeypatch.setattr(fitting, "SAVE_SECONDS", 0.5)
+    monkeypatch.setattr(records, "SAVE_SECONDS", 0.5)
     save = checkpoint.Saver.save
     monkeypatch.setattr(checkpoint.Saver, "save", lambda *a, **k: (now.spend(5, 5), save(*a, **k))[1])
     assert steps_in_two_seconds(scene, tmp_path) == 8 and now.passed > 15

@@ -95,10 +95,10 @@ if __name__ == "__main__":
     from pathlib import Path
 
     from fastnerf import cli
-    from fastnerf.training import fit as fitting
+    from fastnerf.training import records
 
     if sys.argv[1] == "fit":
-        fitting.SAVE_SECONDS = 0
+        records.SAVE_SECONDS = 0
         cli.main(sys.argv[1:])
     elif sys.argv[1] == "gradients":
         distributed.start()

@@ -42,7 +42,7 @@ def test_ablation_flags_shape_the_model(scene, tmp_path):
         ("--fine-samples 0", "--recipe paper"),
         ("--grid 64", "--method diver"),
         ("--box 1 1 1 0 2 2", "--box"),
-        ("--resume --overwrite", "cannot go with"),
+        ("--resume --overwrite", "needs an --out"),
         ("data/nerf_synthetic/lego", "fastnerf download lego"),
     ],
 )

@@ -6,11 +6,11 @@ import signal
 import subprocess
 import sys
 import time
-from functools import partial
 from pathlib import Path
 
 import imageio.v3 as iio
 import pytest
+import safetensors.torch
 import torch
 
 import fastnerf
@@ -20,8 +20,7 @@ from fastnerf.core.backend import Backend
 from fastnerf.models.nerf import FastNerf
 from fastnerf.runs import format as runs
 from fastnerf.scenes import sfm
-from fastnerf.training import fit as fitting
-from fastnerf.training.loop import Trainer
+from fastnerf.training import records
 
 FAST = {"batch_rays": 32, "device": "cpu"}
 PAPER = FAST | {"recipe": "paper", "coarse_samples": 6, "fine_samples": 4}
@@ -36,36 +35,6 @@ def assert_same_state(a, b):
     assert first.keys() == second.keys()
     for name in first:
         assert torch.equal(first[name], second[name]), name
-
-
-@pytest.fixture
-def interrupt(monkeypatch, request):
-    """Raise a real signal during a chosen step."""
-
-    def arm(step, number=signal.SIGINT):
-        advance = Trainer._advance
-        request.addfinalizer(
-            partial(signal.signal, number, signal.signal(number, signal.SIG_DFL))
-        )  # not ignored
-
-        def signalling(self):
-            if self.step == step - 1:
-                signal.raise_signal(number)
-            advance(self)
-
-        monkeypatch.setattr(Trainer, "_advance", signalling)
-
-    return arm
-
-
-@pytest.fixture(scope="module")
-def trained(scene, tmp_path_factory):
-    return fastnerf.fit(scene, tmp_path_factory.mktemp("trained") / "run", steps=3, **FAST).folder
-
-
-@pytest.fixture
-def run(trained, tmp_path):
-    return Path(shutil.copytree(trained, tmp_path / "run"))
 
 
 @pytest.mark.parametrize(
@@ -89,7 +58,9 @@ def test_resuming_gives_the_same_model(scene, tmp_path, interrupt, settings, ste
 
 def test_resuming_after_kill_9(scene, tmp_path):
     out = tmp_path / "run"
-    code = "from fastnerf import cli; from fastnerf.training import fit; fit.SAVE_SECONDS = 0; cli.main()"
+    code = (
+        "from fastnerf import cli; from fastnerf.training import records as r; r.SAVE_SECONDS = 0; cli.main()"
+    )
     arguments = ["fit", str(scene), "--out", str(out), "--batch-rays", "32", "--device", "cpu", "--resume"]
     with subprocess.Popen([sys.executable, "-c", code, *arguments, "--steps", "9999"]) as process:
         try:
@@ -129,7 +100,7 @@ def test_resuming_on_another_scene_is_refused(run, tmp_path):
     from fastnerf.scenes.builtin import write_blender
 
     write_blender(tmp_path / "other", 16, 5)
-    with pytest.raises(UserError, match="other cameras"):
+    with pytest.raises(UserError, match="Cannot resume"):
         fastnerf.fit(tmp_path / "other", run, resume=True, **FAST)
 
 
@@ -182,19 +153,16 @@ def test_a_newer_format_is_refused(run):
 
 @pytest.mark.parametrize("how", [{"resume": True}, {"overwrite": True, "pos_freqs": 2}])
 def test_a_full_disk_keeps_the_last_save(scene, run, monkeypatch, how):
-    def full(path, content):
-        raise OSError(28, "No space left on device")
+    def full(tensors, path, metadata):
+        if path.name == runs.MODEL:
+            raise safetensors.SafetensorError("No space left on device")
+        save(tensors, path, metadata)
 
-    before = contents(run)
-    write = Path.write_bytes
-    monkeypatch.setattr(Path, "write_bytes", lambda *a: (full if a[0].name == runs.MODEL else write)(*a))
+    before, save = contents(run), safetensors.torch.save_file
+    monkeypatch.setattr(safetensors.torch, "save_file", full)
     with pytest.raises(UserError, match="No space left"):
         fastnerf.fit(scene, run, steps=5, **how, **FAST)
-    assert fastnerf.load(run).step == 3
-    after = contents(run)
-    assert after.keys() == before.keys() and all(
-        after[name] == before[name] for name in (runs.MODEL, runs.RESUME)
-    )
+    assert contents(run) == before
 
 
 def test_a_diverged_model_never_replaces_a_good_one(scene, run, monkeypatch):
@@ -229,7 +197,7 @@ def test_too_little_memory_names_a_downscale_that_fits(scene, tmp_path, monkeypa
 
 def test_saves_follow_the_clock_and_tensorboard_gets_curves_and_previews(scene, tmp_path, monkeypatch):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    monkeypatch.setattr(fitting, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(records, "SAVE_SECONDS", 0)
     run = fastnerf.fit(scene, tmp_path / "run", steps=3, tensorboard=True, **FAST)
     board = events.EventAccumulator(str(run.folder / runs.TENSORBOARD)).Reload()
     assert [event.step for event in board.Scalars("train/psnr")] == [1, 2, 3]
@@ -245,7 +213,7 @@ def test_photos_are_posed_once_and_only_those_photos_resume(scene, tmp_path, mon
     assert fastnerf.evaluate(fastnerf.fit(photos, moved, steps=2, resume=True, **FAST)).views == 1
     assert len(posed) == 1
     (photos / "r_0.png").unlink()
-    with pytest.raises(UserError, match="other images"):
+    with pytest.raises(UserError, match="it lacks r_0"):
         fastnerf.fit(photos, moved, steps=3, resume=True, **FAST)
 
 

@@ -1,0 +1,101 @@
+"""Knowing a scene by its content: a digest of each image, and the cameras."""
+
+import hashlib
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from fastnerf.core.cameras import Cameras
+from fastnerf.core.errors import UserError
+from fastnerf.scenes import Scene, Split
+from fastnerf.scenes.arrays import ImageArray
+from fastnerf.scenes.capture import View, some
+from fastnerf.scenes.images import Photo
+from fastnerf.scenes.layouts import plain_photos
+
+Digests = dict[str, str]  # by the name of a view or file
+UNPOSED = "unposed"  # beside the splits: the photos or video that `fit` found poses for
+
+
+def of_scene(scene: Scene) -> dict[str, Digests]:
+    """By split. The built-in scene has none."""
+    return {name: digests for name, split in scene.splits.items() if (digests := _of_split(split))}
+
+
+def of_unposed(source: Path) -> Digests:
+    if source.is_file():
+        return {"the video": _digest([source])}
+    return {path.name: _digest([path]) for path in plain_photos(source)}
+
+
+def combined(digests: Digests) -> str:
+    return _digest(digest.encode() for digest in digests.values())
+
+
+def difference(
+    scene: Scene, cameras: dict[str, Cameras], images: dict[str, Digests], split: str
+) -> str | None:
+    """How a scene departs from a run's record of it, in its training views or in `split`."""
+    present = {view.name for part in scene.splits.values() for view in part.views if view.picture}
+    # Losing one photo can move others between the splits, so it is looked for in all of them.
+    lost = sorted({view for name in images.keys() - {UNPOSED} for view in images[name]} - present)
+    for name in dict.fromkeys(["train", split]):
+        stored = images.get(name, {})
+        found = _of_split(scene.splits[name]) if stored and name in scene.splits else {}
+        # More views may be held out than before.
+        if not (found == stored or (name != "train" and found.items() >= stored.items())):
+            return change(stored, found, lost)
+        comparable = name in cameras and (name == "train" or (stored and list(found) == list(stored)))
+        if comparable and not same_cameras(scene.splits[name].cameras, cameras[name]):
+            return f"it has other cameras for its {name} views"
+    return None
+
+
+def change(stored: Digests, found: Digests, lost: list[str]) -> str:
+    """Between records that differ. `lost` names the images that are gone."""
+    edited = [name for name in stored if found.get(name, stored[name]) != stored[name]]
+    if len(edited) > 1 and not stored.items() & found.items():
+        return "it has other images"
+    if edited:
+        return f"{some(edited)} changed"
+    if lost:
+        return f"it lacks {some([name for name in lost if name in stored] or lost)}"
+    return f"it differs in the views {some(sorted(stored.keys() ^ found.keys()))}"
+
+
+def same_cameras(a: Cameras, b: Cameras) -> bool:
+    """Up to rounding. Positions are judged against the cameras' spread, however far away their origin is."""
+    first, second = a.tensors(), b.tensors()
+    if {k: x.shape for k, x in first.items()} != {k: x.shape for k, x in second.items()}:
+        return False
+    here, there = first["poses"][..., 3], second["poses"][..., 3]
+    tolerance = 1e-5 * float((here - here.mean(dim=0)).abs().max()) + 1e-12 * float(here.abs().max()) + 1e-9
+    alike = all(torch.allclose(first[k].double(), second[k].double(), rtol=1e-5, atol=1e-6) for k in first)
+    return alike and torch.allclose(here, there, rtol=0, atol=tolerance)
+
+
+def _of_split(split: Split) -> Digests:
+    def of_view(view: View) -> str:
+        assert isinstance(view.picture, Photo)
+        files = [view.picture.source(split.downscale), *([view.mask.largest] if view.mask else [])]
+        return _digest(x.pixels.tobytes() if isinstance(x, ImageArray) else x.path for x in files)
+
+    views = [view for view in split.views if isinstance(view.picture, Photo)]
+    with ThreadPoolExecutor() as pool:
+        return dict(zip((view.name for view in views), pool.map(of_view, views)))
+
+
+def _digest(contents: Iterable[Path | bytes]) -> str:
+    total = hashlib.sha256()
+    for content in contents:
+        if isinstance(content, bytes):
+            total.update(content)
+            continue
+        try:
+            with content.open("rb") as file:
+                hashlib.file_digest(file, lambda: total)
+        except OSError as error:
+            raise UserError(f"Cannot read {content}: {error.strerror}") from error
+    return total.hexdigest()[:16]

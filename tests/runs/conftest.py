@@ -1,0 +1,1 @@
+from tests.training.conftest import interrupt, run, scene, trained  # noqa: F401
