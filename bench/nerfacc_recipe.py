@@ -15,20 +15,29 @@ class NerfaccRecipe(FastNerf):
     """Its smooth-L1 loss is half our squared error for colours in [0, 1], which Adam does not notice."""
 
     plain = True
-    batches = None  # the trainer's, whose size follows the samples used
+    size = None  # of the next batch, which follows the samples used
 
     def __init__(self, config, space, backend):
         super().__init__(config, space, backend)
         self.network = Network(config, space, smooth=False, density_bias=0.1)
-        self.occupancy = Occupancy(space, 0.0, size=128 if backend.gpu else 16)
+        self.occupancy = Occupancy(space, 128 if backend.gpu else 16, backend)
+        self.options = render_torch.Options(backend.dtype, stop=1e-4)
         self.occupancy.step.fill_(STEP)
         self.occupancy.grid.zero_()
 
     def predict(self, rays, jitter):
-        result = self._render(render_torch.Samples(*rays, *self.occupancy.march(rays, jitter, self.backend)))
+        result = self._render(self.occupancy.march(rays, jitter))
         used = max(int((result.weights > 0).sum()), 1)
-        self.batches.size = min(max(self.batches.size * SAMPLES // used, 1), 65536)
+        self.size = min(max(len(jitter) * SAMPLES // used, 1), 65536)
         return Prediction([Pixels(*result[:3])])
+
+    def attach(self, batches):
+        def of_step(step, reseed):
+            reseed(step)
+            batches.size = self.size or batches.size
+            return batches.draw()
+
+        batches.of_step = of_step
 
     def groups(self):
         return [Group(list(self.parameters()), 5e-4)]
@@ -43,11 +52,6 @@ class NerfaccRecipe(FastNerf):
             chosen = (torch.rand_like(grid) < (1 if step < 256 else 0.25)) | occupied
             cells = chosen.flatten().nonzero()[:, 0]
             jitter, field = torch.rand(len(cells), 3, device=grid.device), self.network.field()
-            occupancy_torch.refresh_(
-                grid, cells, jitter, field, self.occupancy.box, STEP, 0.95, self.backend.dtype
-            )
+            occupancy_torch.refresh_(grid, cells, jitter, field, self.occupancy.box, STEP, 0.95, self.options)
             torch.gt(grid, grid.mean().clamp(max=0.01), out=occupied)
         return False
-
-    def _render(self, samples):
-        return render_torch.render(self.network.field(), samples, 1e-4, 0.0, self.backend.dtype)

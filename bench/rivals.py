@@ -9,7 +9,7 @@ from fastnerf.core.backend import Backend
 from fastnerf_kernels.nerf import render_torch
 
 
-def eager(field, samples, stop, cutoff, dtype):
+def eager(field, samples, options):
     previous, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False
     try:
         return render_torch.definition(field, samples)
@@ -17,9 +17,9 @@ def eager(field, samples, stop, cutoff, dtype):
         torch.backends.mkldnn.enabled = previous
 
 
-def mixed(field, samples, stop, cutoff, dtype):
+def mixed(field, samples, options):
     """Autocast's precisions, and the folded feature layer."""
-    return render_torch.definition(field.cast(dtype), samples)
+    return render_torch.definition(field.cast(options.dtype), samples)
 
 
 @cache

@@ -98,33 +98,38 @@ def test_fast_frame(measure, backend, scene, fast, tiny):
 
 def test_march(measure, backend, fast):
     batch = fast.batches.draw()
-    measure(lambda: fast.model.occupancy.march(batch.rays, batch.jitter, backend), "operations")
+    measure(lambda: fast.model.occupancy.march(batch.rays, batch.jitter), "operations")
 
 
 def test_refresh(measure, backend, fast):
     field = fast.model.network.field()
-    measure(lambda: fast.model.occupancy.refresh(0, 11, field, backend), "operations")
+    measure(lambda: fast.model.occupancy.refresh(0, 11, field), "operations")
 
 
-def test_forward(measure, benchmark, backend, rays):
+@pytest.fixture
+def options(backend):
+    return render_torch.Options(backend.dtype, weights=False, tiling=backend.tiling)
+
+
+def test_forward(measure, benchmark, backend, rays, options):
     """No ray stops early, so every sample counted is work done."""
     field = inputs.network(backend.device).field().detach()
     samples = inputs.samples(backend.device, rays, 192, ragged=False)
 
     def forward():
-        backend.op(render_torch.render)(field, samples, 0.0, 0.0, backend.dtype)
+        backend.op(render_torch.render)(field, samples, options)
 
     if seconds := measure(Graphed(forward) if backend.fused else forward, "operations"):
-        products = sum(weight.numel() for weight in field.weights)
+        products = sum(weight.numel() for weight in field.folded().weights)
         benchmark.extra_info["tflops"] = 2 * products * int(samples.counts.sum()) / seconds / 1e12
 
 
-def test_backward(measure, backend, rays):
+def test_backward(measure, backend, rays, options):
     net, samples = (
         inputs.network(backend.device, smooth=True),
         inputs.samples(backend.device, rays, 192, ragged=False),
     )
-    loss = backend.op(render_torch.render)(net.field(), samples, 0.0, 0.0, backend.dtype).rgb.sum()
+    loss = backend.op(render_torch.render)(net.field(), samples, options).rgb.sum()
     measure(lambda: loss.backward(retain_graph=True), "operations")
 
 

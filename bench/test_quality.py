@@ -61,7 +61,7 @@ def test_time_to_quality(benchmark, request, backend, data, tiny, name):
     config = kind.complete(config, scene.space, backend, int(cameras.sizes.max()))
     trainer = Trainer(kind(config, scene.space, backend).to(backend.device), scene)
     if rival:
-        trainer.model.batches = trainer.batches
+        trainer.model.attach(trainer.batches)
     synchronize()
     loaded = time.perf_counter()
     run, curve, test = Run(trainer.model, {}, None, None), [], scene.splits["test"]

@@ -18,6 +18,8 @@ import torch.nn.functional as F
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from fastnerf_kernels.nerf import occupancy_torch
+
 Vector = tuple[float, float, float]
 INNER = 1.5
 
@@ -43,6 +45,11 @@ class Space:
     ndc: tuple[float, float] = (1.0, 1.0)  # 2 f / width and 2 f / height
     up: Vector = (0.0, 0.0, 1.0)  # in the scene's coordinates
     background: Vector = (1.0, 1.0, 1.0)  # seen where a ray stops nowhere
+
+    @property
+    def radius(self) -> float:
+        """Points beyond this cube are contracted; 0 for none."""
+        return INNER if self.kind == "unbounded" else 0.0
 
     def rays(self, origins: Tensor, directions: Tensor) -> Rays:  # [R, 3] each, in the scene's coordinates
         origins, directions = self.aligned(origins, directions)
@@ -84,18 +91,9 @@ class Space:
         return np.asarray(points) @ np.array(self.rotation) / self.scale + self.centre
 
     def span(self, rays: Rays) -> tuple[Tensor, Tensor]:  # [R] each
-        """First and last `t` of each ray in the box; the last is not above the first for a miss.
-
-        In unbounded space the last is where the ray has left the inner cube for good.
-        """
-        length = rays.directions.norm(dim=1).clamp(min=1e-20)
-        if self.kind == "unbounded":
-            first = self.near * self.scale / length
-            closest = -(rays.origins * rays.directions).sum(dim=1) / length**2
-            return first, torch.maximum(closest, first) + INNER / length
-        box = constant((self.lower, self.upper), length.device)
-        planes = (box[:, None] - rays.origins) / torch.where(rays.directions == 0, 1e-20, rays.directions)
-        return planes.amin(dim=0).amax(dim=1).clamp(min=0), planes.amax(dim=0).amin(dim=1)
+        """See `occupancy_torch.span`."""
+        box = constant((self.lower, self.upper), rays.origins.device)
+        return occupancy_torch.span(rays.origins, rays.directions, box, self.radius, self.near * self.scale)
 
     def aligned(self, origins: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
         # float64, because surveyed scenes lie millions of units from their origin.

@@ -1,7 +1,7 @@
 """Drawing training rays on the device. Pixels stay bytes, and rays are made for each batch."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -10,19 +10,22 @@ from torch import Tensor
 from fastnerf.core import distributed
 from fastnerf.core.space import Rays, constant
 from fastnerf.scenes import Scene
+from fastnerf_kernels.loss_torch import Targets
 
 TILES_PER_RAY = 64  # so a tile's error is measured about every 64 steps
+PERIOD = 16  # steps between changes of the odds
+STOCK = 2**19  # most rays that are drawn at once
+MEMORY = 0.7  # share of a tile's running error that outlasts each new ray
 FLOOR = 0.2  # odds that every tile gets besides its RMS error, as a share of the mean
 
 
 class Batch(NamedTuple):
     rays: Rays
     jitter: Tensor  # [R] uniform in [0, 1)
-    rgb: Tensor  # [R, 3] the truth, over `background`
-    background: Tensor  # [R, 3]
-    used: Tensor  # [R] bool; false for a masked pixel
-    view: Tensor  # [R]
-    tile: Tensor  # [R]
+    targets: Targets
+
+    def tensors(self) -> list[Tensor]:
+        return [*self.rays, self.jitter, *self.targets]
 
 
 class Batches:
@@ -57,42 +60,54 @@ class Batches:
         self.recent = self.area.new_zeros(len(self.area), 2)  # errors and rays since the last `reweigh`
         self.odds = torch.ones_like(self.area)  # relative to drawing pixels uniformly
         self.cdf = self.area.double().cumsum(dim=0)
+        self.stocked = -1  # the first step in the stock
+        self.current: tuple[Tensor, Batch] | None = None
 
     def tensors(self) -> dict[str, Tensor]:
         """The live state, by name."""
         return {"error": self.error, "recent": self.recent, "odds": self.odds, "cdf": self.cdf}
 
-    def draw(self) -> Batch:
-        """Every process draws the same batch, and keeps its own share."""
-        u = torch.rand(self.size, 7, dtype=torch.float64, device=self.device)
+    def draw(self, count: int = 1) -> Batch:
+        """`count` batches, end to end. Every process draws the same ones, and keeps its own share."""
+        u = torch.rand(count * self.size, 7, dtype=torch.float64, device=self.device)
         u = u[distributed.rank() :: distributed.size()]
         tile = torch.searchsorted(self.cdf, u[:, 0] * self.cdf[-1], right=True).clamp_(max=len(self.cdf) - 1)
         view, xy, pixel = self._locate(tile, u[:, 1:3])
         colour, alpha = (self.pixels[pixel] / 255).split([3, 1], dim=1)
-        background = (
-            u[:, 4:].float() if self.random_background else constant(self.space.background, self.device)
-        )
-        used = torch.ones_like(view, dtype=torch.bool) if self.mask is None else self.mask[pixel]
-        rays = self.space.rays(*self.cameras.rays(view, xy + 0.5))
-        return Batch(
-            rays, u[:, 3].float(), torch.lerp(background, colour, alpha), background, used, view, tile
-        )
+        background = constant(self.space.background, self.device).expand_as(colour)
+        background = (u[:, 4:].float() if self.random_background else background).contiguous()
+        used = torch.ones_like(alpha[:, 0]) if self.mask is None else self.mask[pixel].float()
+        rgb = torch.lerp(background, colour, alpha)
+        targets = Targets(rgb, background, used, self.odds[tile], view.int(), tile.int())
+        return Batch(self.space.rays(*self.cameras.rays(view, xy + 0.5)), u[:, 3].float(), targets)
 
-    def report(self, batch: Batch, error: Tensor) -> Tensor:  # [R] mean squared error of each ray
-        """Remember the errors, and return their mean as uniformly drawn rays would give it."""
-        error = error.nan_to_num(0, 0) * batch.used
-        self.recent.index_add_(0, batch.tile, torch.stack([error, torch.ones_like(error)], dim=1))
-        correction = batch.used / self.odds[batch.tile]
-        return (error * correction).sum() / correction.sum().clamp(min=1e-10)
+    def of_step(self, step: int, reseed: Callable[[int], object]) -> Batch:
+        """Always in the same tensors, for a CUDA graph to read. Several steps' rays are drawn at once,
+        after `reseed` with the first of them."""
+        count = min(PERIOD, 2 ** max(int(math.log2(STOCK / self.size)), 0))
+        if self.stocked != (first := step - step % count):
+            reseed(first)
+            drawn = self.draw(count).tensors()
+            parts = [x.view(torch.float32).view(count, -1) for x in drawn]
+            self.stock, self.stocked = torch.cat(parts, dim=1), first
+            if self.current is None:
+                row = torch.empty_like(self.stock[0])
+                pieces = row.split([part.shape[1] for part in parts])
+                fields = [piece.view(x.dtype).view(-1, *x.shape[1:]) for piece, x in zip(pieces, drawn)]
+                self.current = row, Batch(Rays(*fields[:3]), fields[3], Targets(*fields[4:]))
+        assert self.current
+        self.current[0].copy_(self.stock[step - first])
+        return self.current[1]
 
     def reweigh(self, early: bool) -> None:
         """Set the odds from the errors so far. Plain batches are uniform, once they are no longer `early`."""
         if not self.plain:
             distributed.average_([self.recent])
             errors, rays = (self.recent * distributed.size()).unbind(dim=1)
-            self.error.lerp_(errors / rays.clamp(min=1), 1 - 0.7**rays)
+            self.error.lerp_(errors / rays.clamp(min=1), 1 - MEMORY**rays)
         self.recent.zero_()
-        odds = (self.error + 1e-12) ** (0.5 if early or not self.plain else 0)
+        follow_error = early or not self.plain
+        odds = (self.error + 1e-12).sqrt() if follow_error else torch.ones_like(self.error)
         odds = odds + FLOOR * (odds * self.area).sum()
         torch.div(odds, (odds * self.area).sum(), out=self.odds)
         torch.cumsum((self.odds * self.area).double(), dim=0, out=self.cdf)

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from fastnerf.models.base import Group, Model
 from fastnerf.scenes import Scene
-from fastnerf.training.batches import Batch, Batches
+from fastnerf.training.batches import PERIOD, Batch, Batches
 from fastnerf.training.clock import Clock
 from fastnerf.training.cuda_graph import Graphed
 from fastnerf.training.optim import Optimizer
+from fastnerf_kernels.loss_torch import Record, pixel_loss
 
 EXPOSURE_RATE = 1e-2  # at a tenth of this, view dependence takes up the drift first
 
@@ -38,27 +39,21 @@ class Trainer:
         return self.config.progress(self.step, self.seconds)
 
     def loss(self, batch: Batch) -> Tensor:
-        passes, loss = self.model.predict(batch.rays, batch.jitter)
+        passes, penalty = self.model.predict(batch.rays, batch.jitter)
+        add_error = self.model.backend.op(pixel_loss)
+        exposure = self.exposure if len(self.exposure) else None
+        loss = penalty if isinstance(penalty, Tensor) else None
         for pixels in passes:
-            rgb = pixels.rgb
-            if len(self.exposure):
-                rgb = rgb * (self.exposure - self.exposure.mean(dim=0)).index_select(0, batch.view).exp()
-            error = (rgb + (1 - pixels.opacity[:, None]) * batch.background - batch.rgb).square().mean(dim=1)
-            loss = loss + (batch.used * error).mean()
-        self.error.lerp_(self.batches.report(batch, error.detach()), torch.where(self.error > 0, 0.1, 1.0))
-        return torch.as_tensor(loss)
+            record = Record(self.batches.recent, self.error) if pixels is passes[-1] else None
+            loss = add_error(pixels.rgb, pixels.opacity, exposure, loss, batch.targets, record)
+        assert loss is not None
+        return loss
 
     def train(self, lock: "threading.RLock | None" = None) -> Iterator[None]:
         """Take steps until the budget is spent, each under `lock`, yielding after each."""
         self.clock.start(self.seconds)
         while self.progress < 1:
             with self.clock.holding(lock) if lock else nullcontext():
-                # The random state follows from the seed and step alone, so resuming restores it exactly.
-                self.model.backend.generator.manual_seed(self.config.seed * 2654435761 + self.step)
-                self._maintain(self.progress)
-                if self.step % 16 == 0:
-                    self.batches.reweigh(early=self.step < 500 and self.progress < 0.1)
-                self.optimizer.set_rate(self.model.rate(self.step, self.progress))
                 self._advance()
             self.step += 1
             self.seconds = self.clock.read()
@@ -74,12 +69,23 @@ class Trainer:
         return named | {f"batches.{name}": tensor for name, tensor in self.batches.tensors().items()}
 
     def _advance(self) -> None:
+        if self.step % PERIOD == 0:
+            self.batches.reweigh(early=self.step < 500 and self.progress < 0.1)
+        batch = self.batches.of_step(self.step, lambda first: self._reseed(2 * first))
+        self._reseed(2 * self.step + 1)
+        self._maintain(self.progress)
+        self.optimizer.set_rate(self.model.rate(self.step, self.progress))
+
         def step() -> None:
-            self.optimizer.step(self.loss(self.batches.draw()))
+            self.optimizer.step(self.loss(batch))
 
         if self.model.backend.gpu and self.model.backend.fused:
             self.graph = self.graph or Graphed(step)
         (self.graph or step)()
+
+    def _reseed(self, turn: int) -> None:
+        """The random state follows from the seed and step alone, so resuming restores it exactly."""
+        self.model.backend.generator.manual_seed(self.config.seed * 2654435761 + turn)
 
     def _maintain(self, progress: float) -> None:
         if self.model.maintain(self.step, progress):

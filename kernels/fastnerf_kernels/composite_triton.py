@@ -1,23 +1,42 @@
-"""Transmittance compositing, as device functions over a tile of rays by consecutive samples."""
+"""Transmittance compositing, as device functions."""
 
 import triton
 import triton.language as tl
 
+OPAQUE = tl.constexpr(50.0)  # optical depth that lets no light through
+
+
+@triton.jit
+def _multiply_within(start: tl.tensor, x: tl.tensor, next_start: tl.tensor, next_x: tl.tensor) -> tl.tuple:
+    return start | next_start, tl.where(next_start != 0, next_x, x * next_x)
+
+
+@triton.jit
+def _add_within(start: tl.tensor, x: tl.tensor, next_start: tl.tensor, next_x: tl.tensor) -> tl.tuple:
+    return start | next_start, tl.where(next_start != 0, next_x, x + next_x)
+
+
+@triton.jit
+def running_sum(x: tl.tensor, start: tl.tensor) -> tl.tensor:
+    """Along a list of several rays' samples, beginning again wherever `start` is 1."""
+    return tl.associative_scan((start, x), 0, _add_within)[1]
+
 
 @triton.jit
 def blend(
-    tau: tl.tensor,  # [rays, samples] optical depth; zero where there is no sample
-    light: tl.tensor,  # [rays] transmittance in front of the tile
+    tau: tl.tensor,  # [lanes] optical depths of several rays' samples, ray by ray
+    start: tl.tensor,  # [lanes] int32: 1 at the first of each ray
+    light: tl.tensor,  # [lanes] transmittance in front of that first
     stop: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Each sample's weight, and the transmittance behind it."""
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each sample's weight, the transmittance behind it, and whether light reached it."""
     # The cap keeps `passed` a normal number, so that dividing by it undoes its share of the product.
-    passed = tl.exp(-tl.minimum(tau, 50.0, propagate_nan=tl.PropagateNan.ALL))
-    behind = light[:, None] * tl.cumprod(passed, axis=1)
+    passed = tl.exp(-tl.minimum(tau, OPAQUE, propagate_nan=tl.PropagateNan.ALL))
+    behind = light * tl.associative_scan((start, passed), 0, _multiply_within)[1]
     before = behind / passed
     # A NaN must reach the pixel: the optimiser skips the step only if it sees one.
-    weight = tl.where(before <= stop, 0.0, before * (1 - passed))
-    return weight, tl.where(tau > 50.0, 0.0, behind)
+    dark = before <= stop
+    return tl.where(dark, 0.0, before * (1 - passed)), tl.where(tau > OPAQUE, 0.0, behind), ~dark
 
 
 @triton.jit

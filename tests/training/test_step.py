@@ -13,6 +13,7 @@ from fastnerf.core.space import Space
 from fastnerf.models.select import model_class
 from fastnerf.training.batches import Batches
 from fastnerf.training.loop import Trainer
+from fastnerf_kernels import loss_torch
 
 CPU = Backend(torch.device("cpu"))
 
@@ -58,9 +59,7 @@ def test_a_batch_that_misses_the_box_has_no_gradient(scene):
 def test_a_batch_holds_the_pixels_that_its_rays_pass_through(scene):
     scene = load_scene(scene)
     split, batch = scene.splits["train"], Batches(scene, 20, False, CPU.device).draw()
-    for direction, view, rgb, background in zip(
-        batch.rays.directions, batch.view, batch.rgb, batch.background
-    ):
+    for direction, rgb, background, _, _, view, _ in zip(batch.rays.directions, *batch.targets):
         x, y, _ = direction.double() @ split.cameras.poses[view, :, :3]
         fx, fy, cx, cy = split.cameras.intrinsics[view]
         column, row = float(x * fx + cx), float(cy - y * fy)
@@ -73,9 +72,46 @@ def test_a_batch_holds_the_pixels_that_its_rays_pass_through(scene):
 def test_rays_go_where_the_error_is_and_the_reported_error_stays_fair(scene, plain):
     batches = Batches(load_scene(scene), 4096, plain, CPU.device)
     for _ in range(8):
-        batch = batches.draw()
-        reported = batches.report(batch, 1e-4 + (batch.view == 0) * 0.06)
+        targets, reported = batches.draw().targets, torch.zeros(())
+        loss_torch.note(
+            1e-4 + (targets.view == 0) * 0.06, targets, loss_torch.Record(batches.recent, reported)
+        )
         batches.reweigh(early=False)
-    share = (batch.view == 0).float().mean()
+    share = (targets.view == 0).float().mean()
     assert share == pytest.approx(1 / 6, abs=0.02) if plain else share > 0.4
     assert reported == pytest.approx(0.01, rel=0.15)
+
+
+def test_a_steps_batch_follows_from_the_seed_and_step_alone(scene):
+    def drawn(*steps):
+        batches = Batches(load_scene(scene), 20, False, CPU.device)
+        return [[x.clone() for x in batches.of_step(step, torch.manual_seed).tensors()] for step in steps]
+
+    run = drawn(*range(18))
+    torch.testing.assert_close(drawn(5, 17), [run[5], run[17]])
+    assert len({float(batch[1].sum()) for batch in run}) == 18
+    assert [(x.shape, x.dtype) for x in run[0]] == [
+        (x.shape, x.dtype) for x in Batches(load_scene(scene), 20, False, CPU.device).draw().tensors()
+    ]
+
+
+@pytest.mark.parametrize("views", [0, 300])
+def test_the_loss_kernels_match_their_definition(device, views):
+    from fastnerf_kernels import loss_triton
+
+    def rand(*shape):
+        return torch.rand(shape, device=device)
+
+    indices = (torch.randint(count, (700,), dtype=torch.int32, device=device) for count in (300, 50))
+    targets = loss_torch.Targets(rand(700, 3), rand(700, 3), rand(700).round(), rand(700) + 0.1, *indices)
+    leaves = [x.requires_grad_() for x in (rand(700, 3), rand(700), rand(views, 3), rand())][
+        : 4 if views else 2
+    ]
+    found = []
+    for module in (loss_torch, loss_triton):
+        record = loss_torch.Record(
+            torch.ones(50, 2, device=device), torch.tensor(views / 1000, device=device)
+        )
+        loss = module.pixel_loss(*[*leaves, None, None][:4], targets, record)
+        found.append([loss, *record, *torch.autograd.grad(700 * loss, leaves)])
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)

@@ -16,23 +16,27 @@ from fastnerf.models.base import Group, Model, Pixels, Prediction
 from fastnerf.models.nerf.network import Network, density_noise, step_memory
 from fastnerf.models.nerf.occupancy import LENGTH, Occupancy
 from fastnerf.models.nerf.sampling import between
-from fastnerf_kernels.nerf import field_torch, render_torch
+from fastnerf_kernels.nerf import field_torch, layout, penalty_torch, render_torch
 
 RATE = 6e-3
 STOP = 5e-3  # transmittance at which a ray ends
+CUTOFF = 0.1  # of the mean sample's gradient, below which one is dropped
+MOST = 64  # samples a ray that the budget grows to
 DISTORTION, NEARNESS = 3e-3, 3e-3  # weights of the penalties on photographs' geometry
 
 
 class FastNerf(Model):
-    maturity: Tensor  # from 0 to 1, over the middle of training
+    strengths: Tensor  # of the two penalties
+    blur: Tensor  # of view directions
 
     def __init__(self, config: Config, space: Space, backend: Backend) -> None:
         super().__init__(config, space, backend)
         self.network = Network(config, space, smooth=True, density_bias=-1.0)
-        self.occupancy = Occupancy(space, self.network.radius, size=128 if backend.gpu else 64)
-        self.register_buffer("maturity", torch.zeros(()), persistent=False)
-        self.chunk_rays = 65536 if backend.gpu else 4096
-        self.cutoff = 2e-3 if backend.gpu else 1e-2  # a tenth of one sample's share, at the usual budget
+        self.occupancy = Occupancy(space, 128 if backend.gpu else 64, backend)
+        self.register_buffer("strengths", torch.zeros(2), persistent=False)
+        self.register_buffer("blur", torch.zeros(()), persistent=False)
+        self.chunk_rays = 131072 if backend.gpu else 4096
+        self.options = render_torch.Options(backend.dtype, STOP, CUTOFF, MOST, False, backend.tiling)
 
     @classmethod
     def complete(cls, config: Config, space: Space, backend: Backend, image_size: int) -> Config:
@@ -41,35 +45,36 @@ class FastNerf(Model):
         return replace(config, batch_rays=config.batch_rays or (4096 if backend.gpu else 512))
 
     @classmethod
+    def tilings(cls, backend: Backend) -> list[tuple[int, ...]]:
+        return layout.Tiling.choices(backend.device)
+
+    @classmethod
     def memory(cls, config: Config, space: Space, backend: Backend) -> int:
         return step_memory((config.batch_rays or 0) * LENGTH, backend)
 
     @torch.no_grad()
     def render(self, rays: Rays) -> Pixels:
-        samples = render_torch.Samples(*rays, *self.occupancy.march(rays, None, self.backend))
-        return Pixels(*self._render(samples)[:3])
+        return Pixels(*self._render(self.occupancy.march(rays, None))[:3])
 
     def predict(self, rays: Rays, jitter: Tensor) -> Prediction:
-        t, delta, count = self.occupancy.march(rays, jitter, self.backend)
+        samples = self.occupancy.march(rays, jitter)
         if self.space.kind == "unbounded" and self.training:
             # Blurred until the geometry has formed: colour by direction can paint a far wall at any depth.
-            blur = (2 - 4 * self.maturity).clamp(min=0) * torch.randn_like(rays.views)
-            rays = rays._replace(views=F.normalize(rays.views + blur, dim=1))
-        noise = density_noise(self.space, t) if self.training else None
-        *pixels, weights = self._render(render_torch.Samples(*rays, t, delta, count, noise))
-        self.occupancy.observe(rays, t, weights, jitter)
-        penalty: Tensor | float = 0.0
-        if self.space.kind != "bounded":
-            # From the first step, it would pull everything onto the cameras.
-            penalty = DISTORTION * self.maturity * distortion(weights, delta)
-        if self.space.kind == "unbounded":
-            first = self.space.span(rays)[0][:, None]
-            penalty = penalty + NEARNESS * (1 - 0.8 * self.maturity) * nearness(weights, t / first)
-        return Prediction([Pixels(*pixels)], penalty)
+            views = rays.views.addcmul(self.blur, torch.randn_like(rays.views))
+            samples = samples._replace(views=F.normalize(views, dim=1))
+        if self.training:
+            samples = samples._replace(noise=density_noise(self.space, samples.t))
+        *pixels, weights = self._render(samples, weights=True)
+        self.occupancy.observe(rays, samples.t, weights, jitter)
+        if self.space.kind == "bounded":
+            return Prediction([Pixels(*pixels)])
+        near, penalty = self.space.near * self.space.scale, self.backend.op(penalty_torch.penalty)
+        total = penalty(weights, samples.t, samples.delta[:, 0], rays.directions, near, self.strengths)
+        return Prediction([Pixels(*pixels)], total)
 
     @torch.no_grad()
     def render_between(self, rays: Rays, first: Tensor, last: Tensor) -> Pixels:
-        samples = render_torch.Samples(*rays, *self.occupancy.march(rays, None, self.backend))
+        samples = self.occupancy.march(rays, None)
         return Pixels(*self._render(between(samples, first, last))[:3])
 
     def density(self, points: Tensor) -> Tensor:
@@ -94,43 +99,33 @@ class FastNerf(Model):
     @torch.no_grad()
     def maintain(self, step: int, progress: float) -> bool:
         if progress >= 1:
-            self.occupancy.finish(self.network.field(), self.backend)
+            self.occupancy.finish(self.network.field())
             return False
-        self.maturity.fill_(min(max(2 * (progress - 0.1), 0), 1))
-        period, sweep = (8, 5) if step < 200 else (16, 11)  # sweeps share no factor with the grid's side
-        if step % period == 0 and step >= 32:
-            self.occupancy.refresh(step // period, sweep, self.network.field(), self.backend)
-        if step % 8 == 0:
-            # More rays are worth more than finer steps at first, and less as the picture sharpens.
-            rays = step * (self.config.batch_rays or 0)
-            self.occupancy.adapt(budget=min(8 * max(rays / 2_000_000, 1) ** 0.4, 64))
-            if progress < 0.5:
-                self.occupancy.forget()
+        if self.space.kind != "bounded":
+            # Distortion waits for the geometry to form, or it would pull everything onto the cameras.
+            formed = min(max(2 * (progress - 0.1), 0), 1)
+            self.strengths[0].fill_(DISTORTION * formed)
+            self.strengths[1].fill_(NEARNESS * (1 - 0.8 * formed) * (self.space.kind == "unbounded"))
+            self.blur.fill_(max(2 - 4 * formed, 0))
+        # More rays are worth more than finer steps at first, and less as the picture sharpens.
+        rays = step * (self.config.batch_rays or 0)
+        self.occupancy.maintain(step, self.network.field, min(8 * max(rays / 2_000_000, 1) ** 0.4, MOST))
+        if progress < 0.5 and step % 8 == 0:
+            self.occupancy.forget()
         return False
 
     def export(self) -> dict[str, Tensor]:
-        kept = ("network.", "occupancy.occupied", "occupancy.step")
-        return {name: tensor for name, tensor in self.state_dict().items() if name.startswith(kept)}
+        grid = {"occupancy.occupied": self.occupancy.finest, "occupancy.step": self.occupancy.step}
+        return self.network.state_dict(prefix="network.") | grid
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
-        occupied = tensors["occupancy.occupied"]
-        self.occupancy.reset(len(tensors.get("occupancy.grid", occupied)))  # as on the device that trained it
-        self.occupancy.occupied = self.occupancy.occupied.new_empty(occupied.shape)
-        exported = self.export()
-        training = {name: x for name, x in self.state_dict().items() if name not in exported}
-        self.load_state_dict(training | tensors)
+        network, grid = (
+            {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}
+            for prefix in ("network.", "occupancy.")
+        )
+        self.network.load_state_dict(network)
+        self.occupancy.restore(grid)
 
-    def _render(self, samples: render_torch.Samples) -> render_torch.Rendered:
+    def _render(self, samples: render_torch.Samples, weights: bool = False) -> render_torch.Rendered:
         render = self.backend.op(render_torch.render)
-        return render(self.network.field(), samples, STOP, self.cutoff, self.backend.dtype)
-
-
-def distortion(weights: Tensor, delta: Tensor) -> Tensor:  # [R, S] each
-    """Mean distance between two places where a ray may stop (Mip-NeRF 360, eq. 15), over occupied cells."""
-    before = weights.cumsum(dim=1)
-    return (2 * before * (before[:, -1:] - before) * delta).sum() / len(weights)
-
-
-def nearness(weights: Tensor, distance: Tensor) -> Tensor:  # [R, S] each; distance over the nearest allowed
-    """Mean inverse square distance at which rays stop. Keeps what few cameras see off their lenses."""
-    return (weights / distance.nan_to_num(1).clamp(min=1).square()).sum() / len(weights)
+        return render(self.network.field(), samples, self.options._replace(weights=weights))

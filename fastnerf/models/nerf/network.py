@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from fastnerf.config import Config
 from fastnerf.core.backend import Backend
-from fastnerf.core.space import INNER, Space
+from fastnerf.core.space import Space
 from fastnerf_kernels.nerf.field_torch import DEPTH, SKIP, VIEW_WIDTH, WIDTH, Field
 
 Layers = dict[str, tuple[Tensor, Tensor]]  # weight [in, out] and bias, by name
@@ -15,7 +15,7 @@ TRUNK = [str(layer) for layer in range(DEPTH)]
 class Network(nn.Module):
     def __init__(self, config: Config, space: Space, smooth: bool, density_bias: float) -> None:
         super().__init__()
-        self.smooth, self.radius = smooth, INNER if space.kind == "unbounded" else 0.0
+        self.smooth, self.radius = smooth, space.radius
         positions, directions = 3 + 6 * config.pos_freqs, 3 + 6 * config.dir_freqs
         shapes = dict.fromkeys(TRUNK, (WIDTH, WIDTH)) | {"0": (positions, WIDTH)}
         shapes[str(SKIP)] = (positions + WIDTH, WIDTH)
@@ -40,16 +40,8 @@ class Network(nn.Module):
         )
 
     def field(self) -> Field:
-        """The feature layer has no activation, so it folds into the view layer and saves 11% of the work."""
-        layers = self.layers()
-        if "view" in layers:
-            (feature, feature_bias), (view, view_bias) = layers["feature"], layers["view"]
-            of_feature, of_direction = view.split([WIDTH, len(view) - WIDTH])
-            folded = torch.cat([feature @ of_feature, of_direction]), view_bias + feature_bias @ of_feature
-            heads = [layers["density"], folded, layers["colour"]]
-        else:
-            heads = [layers["output"]]
-        weights, biases = zip(*[layers[name] for name in TRUNK], *heads)
+        heads = ["density", "view", "colour", "feature"] if "view" in self.weights else ["output"]
+        weights, biases = (tuple(x[name] for name in TRUNK + heads) for x in (self.weights, self.biases))
         return Field(weights, biases, self.smooth, self.radius)
 
 

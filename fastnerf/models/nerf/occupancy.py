@@ -1,6 +1,7 @@
 """Which cells of space are worth sampling, and how far apart samples lie."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -10,13 +11,14 @@ from fastnerf.core import distributed
 from fastnerf.core.backend import Backend
 from fastnerf.core.space import Rays, Space
 from fastnerf_kernels.nerf import occupancy_torch
-from fastnerf_kernels.nerf.field_torch import Field, contract
+from fastnerf_kernels.nerf.field_torch import Field
+from fastnerf_kernels.nerf.render_torch import Options, Samples
 
 LENGTH = 1024  # most samples a ray; the shortest step crosses the box's diagonal in as many
 FIRST_LENGTH = 16  # likewise for the first, longest step
 THRESHOLD = 0.02  # optical depth across a cell, below which it is empty
 DECAY = 0.6  # of a cell's value at each probe; an opaque cell outlasts seven probes that miss its content
-WITNESSES = 24  # rays, per square of the grid's side, that are enough to tell which cells none stops in
+ENOUGH_RAYS = 24  # per square of the grid's side, to tell which cells none stops in
 
 
 class Occupancy(nn.Module):
@@ -26,21 +28,22 @@ class Occupancy(nn.Module):
     empty and surfaces turn opaque, rays use fewer samples, and the step shrinks to spend them again.
     """
 
-    grid: Tensor  # [G, G, G]
-    occupied: Tensor  # [G, G, G] bool; twice as fine after `tighten`
-    stopped: Tensor  # [G, G, G] the largest weight at which a training ray has stopped in each cell
-    witnesses: Tensor  # the rays behind `stopped`
+    grid: Tensor  # this and the next three are an `Evidence`
+    stopped: Tensor
+    rays: Tensor
+    spent: Tensor
+    occupied: Tensor  # [G, G, G] bool; updated in place, since a CUDA graph reads it
+    tight: Tensor | None  # the same but twice as fine, for rendering once training has finished
     box: Tensor
     step: Tensor
-    spent: Tensor  # running mean of samples a ray
 
-    def __init__(self, space: Space, radius: float, size: int) -> None:
+    def __init__(self, space: Space, size: int, backend: Backend) -> None:
         super().__init__()
-        self.space, self.radius, self.diagonal = space, radius, math.dist(space.lower, space.upper)
+        self.space, self.backend, self.diagonal = space, backend, math.dist(space.lower, space.upper)
         self.register_buffer("box", torch.tensor([space.lower, space.upper]).float(), persistent=False)
         self.register_buffer("step", torch.tensor(self.diagonal / FIRST_LENGTH))
-        self.register_buffer("spent", torch.tensor(FIRST_LENGTH / 2))
-        self.register_buffer("witnesses", torch.tensor(0))
+        self.register_buffer("rays", torch.tensor(0))
+        self.register_buffer("spent", torch.tensor([0, 0]))
         self.reset(size)
 
     def reset(self, size: int) -> None:
@@ -48,71 +51,94 @@ class Occupancy(nn.Module):
         self.register_buffer("grid", self.box.new_full((size,) * 3, 1.1 * THRESHOLD))
         self.register_buffer("occupied", self.grid > 0)
         self.register_buffer("stopped", torch.zeros_like(self.grid))
+        self.register_buffer("tight", None)
+
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        """Take on a `state_dict()`, or only `finest` (as "occupied") and the step."""
+        tensors = dict(tensors)
+        self.reset(len(tensors.get("grid", tensors["occupied"])))
+        if "witnesses" in tensors:  # format 1, where `spent` was a running mean
+            tensors |= {"rays": tensors.pop("witnesses"), "spent": self.spent}
+            if len(tight := tensors["occupied"]) > len(self.grid):
+                tensors |= {"tight": tight, "occupied": F.max_pool3d(tight[None].float(), 2)[0] > 0}
+        if "tight" in tensors:
+            self.tight = self.occupied.new_empty((2 * len(self.grid),) * 3)
+        self.load_state_dict(self.state_dict() | {"step": tensors["step"]} | tensors)
+
+    @property
+    def finest(self) -> Tensor:
+        return self.occupied if self.tight is None else self.tight
+
+    @property
+    def options(self) -> Options:
+        return Options(self.backend.dtype, tiling=self.backend.tiling)
 
     @property
     def width(self) -> float:
         """Of a cell."""
         return self.diagonal / math.sqrt(3) / len(self.grid)
 
-    def march(self, rays: Rays, jitter: Tensor | None, backend: Backend) -> tuple[Tensor, Tensor, Tensor]:
-        """Samples in occupied cells: `t`, `delta` (a contracted length, where space is) and `count`.
+    def march(self, rays: Rays, jitter: Tensor | None) -> Samples:
+        """Samples in occupied cells. Where space is contracted, so are their intervals.
 
         Training's jitter hides a long step. Without jitter, such a step is halved, for up to 0.5 dB.
         """
         step = self.step
         if jitter is None:
             step = step.clamp(max=2 * self.diagonal / LENGTH).maximum(step / 2)
-        first, last = self.space.span(rays)
-        norm = rays.directions.norm(dim=1).clamp(min=1e-20)
-        tail = self.radius / norm
-        spacing = torch.maximum(step / norm, (last + tail - first) / LENGTH)
-        spans = torch.stack(
-            [first + spacing * (0.5 if jitter is None else jitter), spacing, last, tail], dim=1
+        grid = self.finest, self.box, self.space.radius, self.space.near * self.space.scale
+        t, delta, count = self.backend.op(occupancy_torch.march)(
+            rays.origins, rays.directions, jitter, step, *grid, LENGTH
         )
-        march = backend.op(occupancy_torch.march)
-        t, count = march(rays.origins, rays.directions, spans, self.occupied, self.box, self.radius, LENGTH)
-        return t, (spacing * norm)[:, None].expand_as(t), count
+        return Samples(*rays, t, delta[:, None].expand_as(t), count)
 
     def contains(self, points: Tensor) -> Tensor:  # [N, 3] contracted -> [N] bool
         inside = ((points >= self.box[0]) & (points <= self.box[1])).all(dim=1)
-        return (
-            inside & self.occupied.flatten()[occupancy_torch.cells_of(points, self.box, len(self.occupied))]
+        return inside & self.finest.flatten()[occupancy_torch.cells_of(points, self.box, len(self.finest))]
+
+    def observe(self, rays: Rays, t: Tensor, weights: Tensor, u: Tensor) -> None:  # u: [R] uniform in [0, 1)
+        evidence = occupancy_torch.Evidence(self.grid, self.stopped, self.rays, self.spent)
+        observe_ = self.backend.op(occupancy_torch.observe_)
+        observe_(
+            evidence, *rays[:2], t, weights.detach(), u, self.step, self.box, self.space.radius, self.width
         )
 
     @torch.no_grad()
-    def observe(self, rays: Rays, t: Tensor, weights: Tensor, u: Tensor) -> None:  # u: [R] uniform in [0, 1)
-        """Draw where each training ray stops, and keep that cell: random probes miss thin parts."""
-        cdf = weights.cumsum(dim=1)
-        index = torch.searchsorted(cdf, u[:, None] * cdf[:, -1:]).clamp(max=t.shape[1] - 1)
-        points = contract(rays.origins + t.gather(1, index) * rays.directions, self.radius)
-        cells = occupancy_torch.cells_of(points, self.box, len(self.grid)).long()
-        weight = weights.gather(1, index)[:, 0].nan_to_num(0)
-        self.grid.view(-1).scatter_reduce_(0, cells, weight * (self.width / self.step).clamp(max=1), "amax")
-        self.stopped.view(-1).scatter_reduce_(0, cells, weight, "amax")
-        self.witnesses += len(weights) * distributed.size()
-        self.spent.lerp_((weights > 0).sum() / len(weights), 0.2)
+    def maintain(self, step: int, field: Callable[[], Field], budget: float) -> None:
+        """Upkeep before each training step. `budget` is in samples a ray."""
+        if self.tight is not None:
+            self.tight = None
+        period, sweep = (8, 5) if step < 200 else (16, 11)  # sweeps share no factor with the grid's side
+        if step % period == 0 and step >= 32:
+            self.refresh(step // period, sweep, field())
+        if step % 8 == 0:
+            self.adapt(budget)
 
-    def refresh(self, turn: int, sweep: int, field: Field, backend: Backend) -> None:
+    def refresh(self, turn: int, sweep: int, field: Field) -> None:
         """Probe one cell in `sweep`, empty ones too, so that what was pruned can come back."""
-        cells = torch.arange(turn % sweep, self.grid.numel(), sweep, dtype=torch.int32, device=backend.device)
-        jitter = torch.rand(len(cells), 3, device=backend.device)
-        refresh_ = backend.op(occupancy_torch.refresh_)
-        refresh_(self.grid, cells, jitter, field, self.box, self.width, DECAY, backend.dtype)
+        cells = torch.arange(
+            turn % sweep, self.grid.numel(), sweep, dtype=torch.int32, device=self.box.device
+        )
+        jitter = torch.rand(len(cells), 3, device=self.box.device)
+        refresh_ = self.backend.op(occupancy_torch.refresh_)
+        refresh_(self.grid, cells, jitter, field, self.box, self.width, DECAY, self.options)
         distributed.maximum_(self.grid)
         # Half the mean is below some cell, so the grid never empties.
-        self._occupy(self.grid >= (self.grid.mean() / 2).clamp(max=THRESHOLD))
+        torch.ge(self.grid, (self.grid.mean() / 2).clamp(max=THRESHOLD), out=self.occupied)
 
     def adapt(self, budget: float) -> None:
         """Move the step toward the one that spends `budget` samples a ray."""
-        distributed.average_([self.spent])
-        self.step.mul_((self.spent / budget).sqrt().clamp(0.8, 1.1))
+        spent = self.spent.float()
+        distributed.average_([spent])
+        self.spent.zero_()
+        self.step.mul_((spent[0] / (budget * spent[1])).nan_to_num(1).sqrt().clamp(0.8, 1.1))
         self.step.clamp_(self.diagonal / LENGTH, self.diagonal / FIRST_LENGTH)
 
     def forget(self) -> None:
         self.stopped.zero_()
-        self.witnesses.zero_()
+        self.rays.zero_()
 
-    def finish(self, field: Field, backend: Backend) -> None:
+    def finish(self, field: Field) -> None:
         """Drop cells that no ray has stopped in or beside since `forget`.
 
         Training never constrained the field there, and new views would see it as floaters. The distance
@@ -120,26 +146,20 @@ class Occupancy(nn.Module):
         """
         size = len(self.grid)
         near = F.max_pool3d(distributed.maximum_(self.stopped)[None], 3, stride=1, padding=1)[0] > 0
-        enough = self.witnesses >= WITNESSES * size**2 and near.any()
-        if enough and self.space.kind != "forward" and self.occupied.shape == near.shape:
-            inner = (slice(size // 8, size - size // 8) if self.radius else slice(None),) * 3
+        enough = self.rays * distributed.size() >= ENOUGH_RAYS * size**2 and near.any()
+        if enough and self.space.kind != "forward":
+            inner = (slice(size // 8, size - size // 8) if self.space.radius else slice(None),) * 3
             self.occupied[inner] &= near[inner]
             # After training on a shorter step, parts may be thinner than the probes are apart.
-            if self.space.kind == "bounded" and not backend.gpu and self.step > self.width / 6:
-                self.tighten(field, backend)
+            if self.space.kind == "bounded" and not self.backend.gpu and self.step > self.width / 6:
+                self.tighten(field)
 
-    def tighten(self, field: Field, backend: Backend) -> None:
+    def tighten(self, field: Field) -> None:
         """Halve the cells and drop the empty halves. A CPU's coarse grid then renders 1.5 times as fast."""
         grid = F.interpolate(self.occupied[None, None].float(), scale_factor=2)[0, 0]
-        cells, refresh_ = grid.flatten().nonzero()[:, 0].int(), backend.op(occupancy_torch.refresh_)
+        cells, refresh_ = grid.flatten().nonzero()[:, 0].int(), self.backend.op(occupancy_torch.refresh_)
         grid.zero_()
         for probe in grid.new_tensor([[1, 1, 1], [3, 3, 1], [3, 1, 3], [1, 3, 3]]) / 4:
-            refresh_(
-                grid, cells, probe.expand(len(cells), 3), field, self.box, self.width, 1.0, backend.dtype
-            )
+            refresh_(grid, cells, probe.expand(len(cells), 3), field, self.box, self.width, 1.0, self.options)
         if (grid > THRESHOLD).any():
-            self._occupy(grid > THRESHOLD)
-
-    def _occupy(self, occupied: Tensor) -> None:
-        """In place where it can be, since a CUDA graph reads the tensor."""
-        self.occupied = self.occupied.copy_(occupied) if occupied.shape == self.occupied.shape else occupied
+            self.tight = grid > THRESHOLD

@@ -12,11 +12,11 @@ from fastnerf.core.space import INNER, Rays, Space
 from fastnerf.models.base import Group, Model, Pixels, Prediction
 from fastnerf.models.nerf.network import Network, density_noise, step_memory
 from fastnerf.models.nerf.sampling import between, resample, stratify
-from fastnerf_kernels.nerf import field_torch, render_torch
+from fastnerf_kernels.nerf import field_torch, layout, render_torch
 from fastnerf_kernels.nerf.occupancy_torch import distance
 
 # Both drop only what fp32 sums would mostly round away: trained Lego's gradients still match nerf-pytorch's.
-STOP, CUTOFF = 1e-7, 1e-7
+STOP, CUTOFF = 1e-7, 3e-6
 DENSITY_BIAS = 0.5
 
 
@@ -34,6 +34,10 @@ class PaperNerf(Model):
         if config.steps is None and config.seconds is None:
             config = replace(config, steps=200_000) if backend.gpu else replace(config, seconds=300)
         return replace(config, batch_rays=config.batch_rays or (4096 if backend.gpu else 128))
+
+    @classmethod
+    def tilings(cls, backend: Backend) -> list[tuple[int, ...]]:
+        return layout.Tiling.choices(backend.device)
 
     @classmethod
     def memory(cls, config: Config, space: Space, backend: Backend) -> int:
@@ -102,4 +106,6 @@ class PaperNerf(Model):
         samples = render_torch.Samples(*rays, t, delta, count, noise)
         samples = between(samples, *span) if span else samples
         render = self.backend.op(render_torch.render)
-        return render(self._network(index).field(), samples, STOP, CUTOFF, self.backend.dtype)
+        weights = index + 1 < len(self.networks)
+        options = render_torch.Options(self.backend.dtype, STOP, CUTOFF, None, weights, self.backend.tiling)
+        return render(self._network(index).field(), samples, options)

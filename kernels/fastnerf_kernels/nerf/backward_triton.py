@@ -4,7 +4,7 @@ The list's length stays on the device. Launches cover every possible chunk and l
 so shapes are fixed and memory is bounded. No two programs add to one address, so results are repeatable.
 """
 
-from functools import cache
+from collections.abc import Callable
 
 import torch
 import triton
@@ -12,55 +12,28 @@ import triton.language as tl
 from torch import Tensor
 
 from fastnerf_kernels import hardware
-from fastnerf_kernels.nerf.field_torch import SKIP, Field
+from fastnerf_kernels.interpreting_triton import loop_bound
+from fastnerf_kernels.nerf import layout
+from fastnerf_kernels.nerf.encoding_triton import load_vector, point_on_ray
+from fastnerf_kernels.nerf.field_torch import Field
 from fastnerf_kernels.nerf.field_triton import (
-    BIASES,
-    POSITION,
-    RAW_BIAS,
-    TILE,
-    VIEW_BIAS,
-    head_matrices,
-    layout,
-    point_on_ray,
+    HEAD,
+    RAW,
+    RAW_WIDTH,
+    VIEW_WIDTH,
+    WIDTH,
+    matrix_row,
     product,
-    programs,
-    trunk,
-    view_layer,
+    relay,
+    store_tile,
 )
-from fastnerf_kernels.nerf.render_torch import Samples
+from fastnerf_kernels.nerf.live_triton import Live
+from fastnerf_kernels.nerf.packing_triton import Packed
+from fastnerf_kernels.nerf.render_torch import Options, Samples
 
 CHUNK = 131072  # live samples at a time; each holds 9 KB of activations and gradients
-BLOCK = tl.constexpr(128)  # side of the piece of a weight gradient that one program owns
-RUN = tl.constexpr(512)  # samples that it sums in one pipelined loop
-
-
-@triton.jit(do_not_specialize=["length"])
-def list_kernel(
-    live_ptr: tl.tensor,  # [R, S] bool
-    ends_ptr: tl.tensor,  # [R] live samples up to and including each ray
-    list_ptr: tl.tensor,
-    length: tl.tensor,
-) -> None:
-    """A program lists the live samples of one ray."""
-    ray = tl.program_id(0)
-    place, end = tl.load(ends_ptr + ray - 1, ray > 0, other=0), tl.load(ends_ptr + ray)
-    index = tl.arange(0, 128)
-    while place < end:
-        live = tl.load(live_ptr + ray * length + index, index < length, other=0).to(tl.int32)
-        tl.store(list_ptr + place + tl.cumsum(live, axis=0) - 1, ray * length + index, live != 0)
-        place += tl.sum(live)
-        index += 128
-
-
-@triton.jit
-def store_gradient(d_ptr: tl.tensor, d: tl.tensor, d_bias_ptr: tl.tensor) -> None:
-    """Ends with a barrier, since other warps read this gradient next."""
-    column = tl.arange(0, d.shape[1])
-    tl.store(d_ptr + column[None, :], d.to(tl.float16))
-    tl.atomic_add(
-        d_bias_ptr + column, tl.sum(d.to(tl.float32), axis=0), sem="relaxed"
-    )  # to this program's own row
-    tl.debug_barrier()
+GRADIENTS = tl.constexpr(layout.LAYERS * WIDTH.value)  # a sample's row of them, before each activation
+HEIGHT = tl.constexpr(128)  # rows of the stream whose gradient one program sums
 
 
 @triton.jit
@@ -68,7 +41,7 @@ def through_relu(d: tl.tensor, h_ptr: tl.tensor) -> tl.tensor:
     return tl.where(tl.load(h_ptr + tl.arange(0, d.shape[1])[None, :]) > 0, d.to(tl.float16), 0.0)
 
 
-@triton.jit(do_not_specialize=["start", "chunk", "length"])
+@triton.jit(do_not_specialize=["start", "chunk", "most", "length"])
 def chain_kernel(
     matrices_ptr: tl.tensor,
     biases_ptr: tl.tensor,
@@ -77,174 +50,161 @@ def chain_kernel(
     views_ptr: tl.tensor,
     t_ptr: tl.tensor,
     d_raw_ptr: tl.tensor,
-    list_ptr: tl.tensor,
-    total_ptr: tl.tensor,  # length of the list
-    activations_ptr: tl.tensor,  # [chunk, ROW]
-    gradients_ptr: tl.tensor,  # [chunk, BIASES] before each layer's activation
-    d_biases_ptr: tl.tensor,  # [programs, BIASES] added to
+    samples_ptr: tl.tensor,
+    total_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    activations_ptr: tl.tensor,
+    gradients_ptr: tl.tensor,
     start: tl.tensor,
     chunk: tl.tensor,
+    most: tl.tensor,
     length: tl.tensor,
     RADIUS: tl.constexpr,
-    P: tl.constexpr,
-    D: tl.constexpr,
-    ROW: tl.constexpr,
+    AT: tl.constexpr,
+    LANES: tl.constexpr,
     SLAB: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """A program runs a tile of live samples forward again, keeping every activation, and then backward."""
-    end = tl.minimum(tl.load(total_ptr) - start, chunk)
-    head_ptr, view_ptr, colour_ptr = head_matrices(matrices_ptr, P, D)
-    d_bias_ptr = d_biases_ptr + tl.program_id(0) * BIASES
-    first = tl.program_id(0) * TILE
+    total = tl.load(total_ptr)
+    kept = tl.minimum(total, most)
+    end = tl.minimum(kept - start, chunk)
+    head_ptr = matrices_ptr + AT.head * WIDTH
+    first = tl.program_id(0) * LANES
     while first < end:
-        row = first + tl.arange(0, TILE)
+        row = first + tl.arange(0, LANES)
         used = row < end
-        sample = tl.load(list_ptr + start + row, used, other=0)
-        row_ptr, d_ptr = activations_ptr + row[:, None] * ROW, gradients_ptr + row[:, None] * BIASES
-        h_ptr = row_ptr + (ROW - 2048)
-        t = tl.load(t_ptr + sample, used, other=0.0)
-        x, y, z = point_on_ray(origins_ptr, directions_ptr, sample // length, t, used, RADIUS)
-        trunk(row_ptr, x, y, z, matrices_ptr, biases_ptr, P, ROW, 8, SLAB)
+        sample = tl.load(samples_ptr + (start + row).to(tl.int64) * total // kept, used, other=0)
+        row_ptr = activations_ptr + row[:, None] * (AT.hidden + HEAD * WIDTH)
+        h_ptr, d_ptr = row_ptr + AT.hidden, gradients_ptr + row[:, None] * GRADIENTS
+        d_head_ptr = d_ptr + HEAD * WIDTH
 
-        column = tl.arange(0, 16)[None, :]
+        column = tl.arange(0, RAW_WIDTH)[None, :]
         d_raw = tl.load(d_raw_ptr + 4 * sample[:, None] + column, used[:, None] & (column < 4), other=0.0)
-        store_gradient(d_ptr + RAW_BIAS, d_raw, d_bias_ptr + RAW_BIAS)
-        if D > 0:
-            view_layer(row_ptr, views_ptr, sample // length, used, view_ptr, biases_ptr, P, D, ROW, SLAB)
-            d_view = product(tl.zeros((TILE, 128), tl.float32), d_ptr + RAW_BIAS, colour_ptr, 16, 16, True)
-            store_gradient(d_ptr + VIEW_BIAS, through_relu(d_view, row_ptr), d_bias_ptr + VIEW_BIAS)
-        d_last = tl.zeros((TILE, 256), tl.float32)
-        if D > 0:
-            d_last = product(d_last, d_ptr + VIEW_BIAS, view_ptr, 128, SLAB, True)
+        tl.store(d_head_ptr + RAW + column, d_raw * tl.load(scales_ptr))
+        ray = sample // length
+        origin, direction = load_vector(origins_ptr, ray, used), load_vector(directions_ptr, ray, used)
+        point = point_on_ray(origin, direction, tl.load(t_ptr + sample, used, other=0.0), RADIUS)
+        relay(
+            row_ptr,
+            point,
+            load_vector(views_ptr, ray, used),
+            matrices_ptr,
+            biases_ptr,
+            AT,
+            HEAD.value,
+            SLAB,
+            STAGES,
+        )
+
+        d_view = tl.zeros((LANES, VIEW_WIDTH), tl.float32)
+        if AT.directions > 0:
+            colour_ptr = matrices_ptr + AT.colour * WIDTH + RAW
+            d_view = product(d_view, d_head_ptr + RAW, colour_ptr, RAW_WIDTH, RAW_WIDTH, 1, True)
+            store_tile(d_head_ptr, through_relu(d_view, row_ptr))
+        else:
+            store_tile(d_head_ptr, d_view)
+        d_last = product(tl.zeros((LANES, WIDTH), tl.float32), d_head_ptr, head_ptr, RAW, SLAB, STAGES, True)
         # In the other order, ptxas serialises all of this kernel's products on Hopper.
-        d_last = product(d_last, d_ptr + RAW_BIAS, head_ptr, 16, 16, True)
-        store_gradient(d_ptr + 7 * 256, through_relu(d_last, h_ptr + 7 * 256), d_bias_ptr + 7 * 256)
-        for back in range(7):
-            layer = 6 - back
-            d = tl.zeros((TILE, 256), tl.float32)
-            d = product(d, d_ptr + (layer + 1) * 256, matrices_ptr + layer * 65536, 256, SLAB, True)
-            store_gradient(
-                d_ptr + layer * 256, through_relu(d, h_ptr + layer * 256), d_bias_ptr + layer * 256
-            )
-        first += tl.num_programs(0) * TILE
+        d_last = product(d_last, d_head_ptr + RAW, head_ptr + RAW, RAW_WIDTH, RAW_WIDTH, 1, True)
+        store_tile(d_head_ptr - WIDTH, through_relu(d_last, h_ptr + (HEAD - 1) * WIDTH))
+        for back in range(1, HEAD):
+            layer = HEAD - back
+            d, matrix_ptr = tl.zeros((LANES, WIDTH), tl.float32), matrices_ptr + matrix_row(layer, AT) * WIDTH
+            h = tl.load(h_ptr + (layer - 1) * WIDTH + tl.arange(0, WIDTH)[None, :])  # arrives meanwhile
+            d = product(d, d_ptr + layer * WIDTH, matrix_ptr, WIDTH, SLAB, STAGES, True)
+            store_tile(d_ptr + (layer - 1) * WIDTH, tl.where(h > 0, d.to(tl.float16), 0.0))
+        first += tl.num_programs(0) * LANES
 
 
-@triton.jit(do_not_specialize=["start", "chunk"])
+@triton.jit(do_not_specialize=["start", "chunk", "most"])
 def weight_gradient_kernel(
     activations_ptr: tl.tensor,
     gradients_ptr: tl.tensor,
-    pieces_ptr: tl.tensor,  # see `_pieces`
+    pieces_ptr: tl.tensor,  # see `layout.pieces`
     total_ptr: tl.tensor,
-    d_matrices_ptr: tl.tensor,  # [splits, size] added to
+    partial_ptr: tl.tensor,  # [splits, rows, WIDTH] written for the first chunk, and added to for the others
     start: tl.tensor,
     chunk: tl.tensor,
-    size: tl.tensor,
-    ROW: tl.constexpr,
+    most: tl.tensor,
+    AT: tl.constexpr,
     SLAB: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """Program (piece, split) sums activation x gradient over its share of the samples, for one piece."""
-    end = tl.minimum(tl.load(total_ptr) - start, chunk)
-    first = tl.program_id(1) * RUN
-    if first < end:
-        piece_ptr = pieces_ptr + 6 * tl.program_id(0)
-        # Stored in sixteens, which tells the compiler that wide loads are aligned.
-        x_start, d_start = 16 * tl.load(piece_ptr), 16 * tl.load(piece_ptr + 1)
-        inputs, outputs = 16 * tl.load(piece_ptr + 2), 16 * tl.load(piece_ptr + 3)
-        offset, stride = 16 * tl.load(piece_ptr + 4), 16 * tl.load(piece_ptr + 5)
-        column = tl.arange(0, BLOCK)[None, :]
-        total = tl.zeros((BLOCK, BLOCK), tl.float32)
-        while first < end:
-            for k in tl.range(0, RUN, SLAB, num_stages=3):
-                row = (first + k + tl.arange(0, SLAB))[:, None]
-                x = tl.load(
-                    activations_ptr + row * ROW + x_start + column, (row < end) & (column < inputs), 0.0
-                )
-                d = tl.load(
-                    gradients_ptr + row * BIASES + d_start + column, (row < end) & (column < outputs), 0.0
-                )
-                total = tl.dot(tl.trans(x), d, total)
-            first += tl.num_programs(1) * RUN
-        line = tl.arange(0, BLOCK)[:, None]
-        out_ptr = d_matrices_ptr + tl.program_id(1) * size + offset + line * stride + column
-        inside = (line < inputs) & (column < outputs)
-        tl.store(out_ptr, tl.load(out_ptr, inside) + total, inside)
-
-
-@cache
-def _pieces(positions: int, directions: int, row: int, device: torch.device) -> Tensor:
-    """For each piece: its first activation and gradient, inputs and outputs, offset and row stride."""
-    h, position, block = row - 2048, POSITION.value, BLOCK.value
-    products = [(h + 256 * layer, 256 * (layer + 1), 256, 256) for layer in range(7)]
-    products += [(position, 0, positions, 256), (position, 256 * SKIP, positions, 256)]
-    products += [(row - 256, RAW_BIAS.value, 256, 16)]
-    if directions:
-        products += [
-            (row - 256, VIEW_BIAS.value, 256, 128),
-            (position + positions, VIEW_BIAS.value, directions, 128),
-        ]
-        products += [(0, RAW_BIAS.value, 128, 16)]
-    pieces, offset = [], 0
-    for x, d, inputs, outputs in products:  # in the order of the packed matrices
-        for i in range(0, inputs, block):
-            for j in range(0, outputs, block):
-                shape = min(block, inputs - i), min(block, outputs - j)
-                pieces.append((x + i, d + j, *shape, offset + i * outputs + j, outputs))
-        offset += inputs * outputs
-    return torch.tensor(pieces, dtype=torch.int32, device=device) // 16
+    end = tl.minimum(tl.minimum(tl.load(total_ptr), most) - start, chunk)
+    if (start == 0) | (end > 0):
+        piece_ptr = pieces_ptr + 5 * tl.program_id(0)
+        # Whole sixteens tell the compiler that wide loads are aligned.
+        activation, height = tl.load(piece_ptr + 1) // 16 * 16, tl.load(piece_ptr + 2) // 16 * 16
+        layer = tl.load(piece_ptr + 3)
+        width = tl.where(layer == HEAD, (RAW + RAW_WIDTH) // 16, WIDTH // 16) * 16
+        line, column = tl.arange(0, HEIGHT), tl.arange(0, WIDTH)[None, :]
+        total, bias = tl.zeros((WIDTH, HEIGHT), tl.float32), tl.zeros((WIDTH, 16), tl.float32)
+        for slab in tl.range(loop_bound(tl.cdiv(end, SLAB * tl.num_programs(1))), num_stages=STAGES):
+            row = ((slab * tl.num_programs(1) + tl.program_id(1)) * SLAB + tl.arange(0, SLAB))[:, None]
+            x_ptr = activations_ptr + row * (AT.hidden + HEAD * WIDTH) + activation + line[None, :]
+            x = tl.load(x_ptr, (row < end) & (line[None, :] < height), other=0.0)
+            d = tl.load(
+                gradients_ptr + row * GRADIENTS + layer * WIDTH + column, (row < end) & (column < width), 0.0
+            )
+            total = tl.dot(tl.trans(d), x, total)
+            bias = tl.dot(tl.trans(d), tl.full((SLAB, 16), 1.0, tl.float16), bias)
+        split_ptr = partial_ptr + tl.program_id(1) * ((AT.biases + HEAD + 1) * WIDTH) + column
+        out_ptr, inside = split_ptr + (tl.load(piece_ptr) + line[:, None]) * WIDTH, line[:, None] < height
+        tl.store(out_ptr, tl.load(out_ptr, inside & (start > 0), other=0.0) + tl.trans(total), inside)
+        if tl.load(piece_ptr + 4) != 0:
+            bias_ptr = split_ptr + (AT.biases + layer) * WIDTH
+            tl.store(bias_ptr, tl.load(bias_ptr, start > 0, other=0.0) + tl.max(bias, axis=1)[None, :])
 
 
 def field_backward(
     field: Field,
-    matrices: Tensor,  # packed, fp16
-    biases: Tensor,  # packed
+    packed: Packed,
     samples: Samples,
-    d_raw: Tensor,  # [R, S, 4]
-    live: Tensor,  # [R, S] bool
-) -> tuple[Tensor, Tensor]:
-    """Gradients of the packed matrices and biases."""
-    (rays, length), device = live.shape, live.device
-    ends = live.sum(dim=1).cumsum(dim=0, dtype=torch.int32)
-    listed, total = ends.new_empty(rays * length), ends[-1:].clone()
-    list_kernel[(rays,)](live_ptr=live, ends_ptr=ends, list_ptr=listed, length=length, num_warps=1)
-
-    arguments = layout(field, slots=8)
-    tiles = triton.cdiv(min(CHUNK, max(rays * length, 1)), TILE.value)
-    chunk, grid = tiles * TILE.value, programs(tiles, device)
-    pieces = _pieces(arguments["P"], arguments["D"], arguments["ROW"], device)
-    splits = max(2, 2 * hardware.properties(device)[1] // len(pieces))  # two programs a multiprocessor
-    activations, gradients = (
-        matrices.new_empty(chunk, arguments["ROW"]),
-        matrices.new_empty(chunk, BIASES.value),
-    )
-    d_matrices, d_biases = biases.new_zeros(splits, len(matrices)), biases.new_zeros(grid, len(biases))
-    for start in range(0, rays * length, chunk):
-        window = {"activations_ptr": activations, "gradients_ptr": gradients, "total_ptr": total}
-        chain_kernel[(grid,)](
-            matrices_ptr=matrices,
-            biases_ptr=biases,
+    live: Live,
+    options: Options,
+    visit: Callable[[Tensor, Tensor], None] | None,  # gets each chunk's samples and their rows of gradients
+) -> Tensor:
+    """Shares of the stream's scaled gradient. Only `visit` makes the host wait."""
+    device, at, most = samples.t.device, layout.Layout.of(field), options.capacity(samples)
+    tiling = layout.Tiling.of(options.tiling, device)
+    chunk = triton.cdiv(min(CHUNK, most), tiling.lanes) * tiling.lanes
+    programs, arguments = tiling.launch(chunk, device, keep=True)
+    pieces = layout.pieces(at, HEIGHT.value, device)
+    arch, processors = hardware.properties(device)
+    splits = max(2, processors // len(pieces))
+    activations = packed.matrices.new_empty(chunk, at.hidden + HEAD.value * WIDTH.value)
+    gradients = packed.matrices.new_empty(chunk, GRADIENTS.value)
+    partial = packed.biases.new_empty(splits, at.biases + layout.LAYERS, WIDTH.value)
+    for start in range(0, most, chunk):
+        window: dict[str, object] = {
+            "activations_ptr": activations,
+            "gradients_ptr": gradients,
+            "total_ptr": live.total,
+        }
+        window |= {"start": start, "chunk": chunk, "most": most, "AT": at}
+        chain_kernel[(programs,)](
+            matrices_ptr=packed.matrices,
+            biases_ptr=packed.biases,
             origins_ptr=samples.origins,
             directions_ptr=samples.directions,
             views_ptr=samples.views,
             t_ptr=samples.t,
-            d_raw_ptr=d_raw,
-            list_ptr=listed,
-            d_biases_ptr=d_biases,
-            start=start,
-            chunk=chunk,
-            length=length,
+            d_raw_ptr=live.d_raw,
+            samples_ptr=live.samples,
+            scales_ptr=live.scales,
+            length=samples.t.shape[1],
             RADIUS=field.radius,
             **window,
             **arguments,
         )
+        # Four slabs of 64 take 192 KB, which only Hopper spares.
+        depth = {"SLAB": 64, "STAGES": 4} if arch == 90 else {"SLAB": 32, "STAGES": 3}
         weight_gradient_kernel[(len(pieces), splits)](
-            pieces_ptr=pieces,
-            d_matrices_ptr=d_matrices,
-            start=start,
-            chunk=chunk,
-            size=len(matrices),
-            ROW=arguments["ROW"],
-            SLAB=arguments["SLAB"],
-            num_warps=4,
-            **window,
+            pieces_ptr=pieces, partial_ptr=partial, num_warps=8, **depth, **window
         )
-    return d_matrices.sum(dim=0), d_biases.sum(dim=0)
+        if visit and (kept := min(int(live.total), most)) > start:
+            rows = torch.arange(start, min(start + chunk, kept), device=device)
+            visit(live.samples[rows * live.total // kept], gradients[: len(rows)])
+    return partial

@@ -56,6 +56,8 @@ class _OneDnn(torch.autograd.Function):
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
         x, weight, y = ctx.saved_tensors
         d_y = torch.ops.aten.threshold_backward(d_y, y, 0)
+        if torch.is_grad_enabled():  # for a second derivative, which oneDNN's products lack
+            return d_y @ weight.T, x.T @ d_y, d_y.sum(dim=0)
         d_x = _product(d_y, weight.T) if ctx.needs_input_grad[0] else None
         d_weight = _product(x.T, d_y) if x.dtype == torch.float32 else x.T @ d_y
         return d_x, d_weight, d_y.sum(dim=0)

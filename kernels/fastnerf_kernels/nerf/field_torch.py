@@ -10,14 +10,14 @@ from torch import Tensor
 from fastnerf_kernels.nerf.dense_torch import dense_relu, pad_rows
 
 WIDTH, DEPTH, SKIP, VIEW_WIDTH = 256, 8, 5, 128
-HEAD, VIEW, COLOUR = 8, 9, 10
+HEAD, VIEW, COLOUR, FEATURE = 8, 9, 10, 11
 MAX_EXPONENT = 15.0  # of a smooth density: opaque over any step, and far from overflow
 
 
 class Field(NamedTuple):
     """Layers 0 to 7 are the trunk; SKIP takes [encoding, h]. Then HEAD gives density, VIEW takes
-    [h, encoded direction] with the feature layer folded in, and COLOUR ends. Without view dependence HEAD
-    is the last, and gives colour and density."""
+    [feature, encoded direction], and COLOUR ends. Without view dependence HEAD is the last, and gives colour
+    and density."""
 
     weights: tuple[Tensor, ...]  # [in, out]
     biases: tuple[Tensor, ...]  # [out]
@@ -32,13 +32,26 @@ class Field(NamedTuple):
     def direction_inputs(self) -> int:
         return len(self.weights[VIEW]) - WIDTH if len(self.weights) > VIEW else 0
 
+    def folded(self) -> "Field":
+        """The FEATURE layer has no activation, so it folds into VIEW, which saves 11% of the work."""
+        if len(self.weights) <= FEATURE:
+            return self
+        weights, biases = list(self.weights), list(self.biases)
+        of_feature, of_direction = weights[VIEW].split([WIDTH, self.direction_inputs])
+        weights[VIEW] = torch.cat([weights.pop() @ of_feature, of_direction])
+        biases[VIEW] = biases[VIEW] + biases.pop() @ of_feature
+        return self._replace(weights=tuple(weights), biases=tuple(biases))
+
     def cast(self, dtype: torch.dtype) -> "Field":
-        """The wide layers in `dtype`; the outputs keep their precision."""
+        """Folded, with the wide layers in `dtype`; the outputs keep their precision."""
         weights, biases = (
             tuple(x if layer in (HEAD, COLOUR) else x.to(dtype) for layer, x in enumerate(tensors))
-            for tensors in (self.weights, self.biases)
+            for tensors in self.folded()[:2]
         )
         return self._replace(weights=weights, biases=biases)
+
+    def density_only(self) -> "Field":
+        return self._replace(weights=self.weights[:VIEW], biases=self.biases[:VIEW])
 
     def detach(self) -> "Field":
         return self._replace(
@@ -84,6 +97,7 @@ def _output(field: Field, layer: int, h: Tensor) -> Tensor:
 
 def raw_outputs(field: Field, points: Tensor, views: Tensor) -> Tensor:  # [N, 3] each -> [N, 4]
     """Colour and density before their activations."""
+    field = field.folded()
     h = trunk(field, contract(pad_rows(points), field.radius))
     raw = _output(field, HEAD, h)
     if field.direction_inputs:
@@ -100,7 +114,7 @@ def activate(field: Field, raw_sigma: Tensor) -> Tensor:
 
 def density(field: Field, points: Tensor, dtype: torch.dtype) -> Tensor:  # [N, 3], already contracted -> [N]
     """Density alone, without gradients."""
-    field = field.detach().cast(dtype)
+    field = field.density_only().detach().cast(dtype)
     chunks = points.split(chunk_samples(points.device))
     raw = [_output(field, HEAD, trunk(field, pad_rows(chunk)))[: len(chunk), -1] for chunk in chunks]
     return activate(field, torch.cat(raw))

@@ -1,184 +1,181 @@
-"""NeRF's field as device functions over a tile of samples, and the memory layout that they share.
+"""NeRF's MLP as device functions over a tile of samples. `AT` is a `layout.Layout`.
 
-One 256x256 fp16 matrix is 128 KB, so weights stream through shared memory in slabs. Activations relay through
-a row of global scratch for each sample; a persistent grid keeps that in L2. Every product reads both operands
-from memory, which avoids a ptxas 12.9 fault with operands in registers (triton#11781).
-
-With P and D the encodings' sizes rounded up to 32 (D is 0 without view dependence):
-
-    matrices     trunk 1-7 [7, 256, 256] | trunk 0 [P, 256] | skip [P, 256] | head [256, 16]
-                 | view [256 + D, 128] | colour [128, 16]
-    biases       trunk [8, 256] | view [128] | raw [16]; a sample's row of gradients is laid out alike
-    activations  view [128] | position [P] | direction [D] | ... | trunk [SLOTS, 256], ending the row
-
-The 16 raw outputs are colour, density and padding.
+One 256x256 fp16 matrix is 128 KB, so weights stream through shared memory in slabs. Activations go from
+layer to layer in one of two ways. A ring keeps them in registers, which suits only Hopper. A relay passes
+them through a row of global memory for each sample, which a persistent grid keeps in L2.
 """
 
-import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from fastnerf_kernels import hardware
-from fastnerf_kernels.nerf import field_torch
-from fastnerf_kernels.nerf.field_torch import COLOUR, DEPTH, HEAD, SKIP, VIEW, WIDTH, Field
+from fastnerf_kernels.nerf import field_torch, layout
+from fastnerf_kernels.nerf.encoding_triton import PIECE, encode
+from fastnerf_kernels.nerf.field_torch import Field
+from fastnerf_kernels.nerf.packing_triton import Packed
 
-TILE = tl.constexpr(128)  # samples; a [128, 256] fp32 sum fills half the registers of 8 warps
 MAX_EXPONENT = tl.constexpr(field_torch.MAX_EXPONENT)
-SKIP_LAYER = tl.constexpr(SKIP)
-FIRST = tl.constexpr(7 * 256 * 256)  # offset of trunk 0 in the matrices
-POSITION = tl.constexpr(128)  # offset in a row of activations
-VIEW_BIAS, RAW_BIAS, BIASES = tl.constexpr(2048), tl.constexpr(2176), tl.constexpr(2240)
+WIDTH, VIEW_WIDTH = tl.constexpr(field_torch.WIDTH), tl.constexpr(field_torch.VIEW_WIDTH)
+SKIP, HEAD = tl.constexpr(field_torch.SKIP), tl.constexpr(field_torch.HEAD)
+RAW, RAW_WIDTH = tl.constexpr(layout.RAW), tl.constexpr(layout.RAW_WIDTH)
+SCRATCH_SLOTS = tl.constexpr(2)  # layers alternate, since writing over a layer's inputs would race
 
 
 @triton.jit
-def sine(angle: tl.tensor, quarters: tl.tensor) -> tl.tensor:
-    """sin(angle + quarters * π/2) to 1e-5, for angles to 4e5, in far fewer instructions than `tl.sin`."""
-    turns = tl.floor(angle * 0.15915494309189535 + (0.5 + 0.25 * quarters))
-    # 2π in two parts. The first has 8 bits, so its product with a whole number of turns is exact.
-    x = (angle - turns * 6.28125) - turns * 1.9353071795864769e-3 + quarters * 1.5707963267948966
-    xx = x * x
-    # A least-squares fit over one turn.
-    return x * (
-        0.9999785 + xx * (-0.16662302 + xx * (8.3084286e-3 + xx * (-1.9256685e-4 + xx * 2.1437742e-6)))
-    )
+def matrix_row(layer: tl.tensor, AT: tl.constexpr) -> tl.tensor:
+    return tl.where(layer > SKIP, 2 * AT.positions, AT.positions) + WIDTH * (layer - 1)
 
 
 @triton.jit
-def store_encoding(row_ptr: tl.tensor, x: tl.tensor, y: tl.tensor, z: tl.tensor, SIZE: tl.constexpr) -> None:
-    """Padding columns get further frequencies; they are finite, and meet rows of zero weights."""
-    for start in range(0, SIZE, 32):
-        column = start + tl.arange(0, 32)[None, :]
-        value = tl.where(column % 3 == 0, x[:, None], tl.where(column % 3 == 1, y[:, None], z[:, None]))
-        triple = tl.maximum(column // 3 - 1, 0)
-        frequency = (1 << tl.minimum(triple // 2, 15)).to(tl.float32)
-        encoded = tl.where(column < 3, value, sine(value * frequency, (triple % 2).to(tl.float32)))
-        tl.store(row_ptr + column, encoded.to(tl.float16))
+def relu(total: tl.tensor) -> tl.tensor:
+    h = total.to(tl.float16)
+    return tl.maximum(h, tl.zeros_like(h), propagate_nan=tl.PropagateNan.ALL).to(tl.float16)
 
 
 @triton.jit
-def load_vector(vector_ptr: tl.tensor, index: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, ...]:
-    x = tl.load(vector_ptr + 3 * index, mask, other=0.0)
-    y = tl.load(vector_ptr + 3 * index + 1, mask, other=0.0)
-    return x, y, tl.load(vector_ptr + 3 * index + 2, mask, other=0.0)
-
-
-@triton.jit
-def point_on_ray(
-    origins_ptr: tl.tensor,
-    directions_ptr: tl.tensor,
-    ray: tl.tensor,
-    t: tl.tensor,
-    mask: tl.tensor,
-    RADIUS: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    """origin + t * direction, contracted."""
-    ox, oy, oz = load_vector(origins_ptr, ray, mask)
-    dx, dy, dz = load_vector(directions_ptr, ray, mask)
-    x, y, z = ox + t * dx, oy + t * dy, oz + t * dz
-    if RADIUS > 0:
-        inverse = RADIUS / tl.maximum(tl.maximum(tl.abs(x), tl.abs(y)), tl.maximum(tl.abs(z), RADIUS))
-        factor = (2 - inverse) * inverse
-        x, y, z = x * factor, y * factor, z * factor
-    return x, y, z
-
-
-@triton.jit
-def product(
-    total: tl.tensor,  # [TILE, columns] fp32, added to
-    x_ptr: tl.tensor,  # [TILE, 1] start of each sample's inputs
-    matrix_ptr: tl.tensor,  # [INPUTS, columns], or [columns, INPUTS] if TRANSPOSED
-    INPUTS: tl.constexpr,
-    SLAB: tl.constexpr,
-    TRANSPOSED: tl.constexpr = False,
-) -> tl.tensor:
-    COLUMNS: tl.constexpr = total.shape[1]
-    k, column = tl.arange(0, SLAB), tl.arange(0, COLUMNS)[None, :]
-    for start in tl.range(0, INPUTS, SLAB, num_stages=3):
-        row = (start + k)[:, None]
-        slab = tl.load(matrix_ptr + (column * INPUTS + row if TRANSPOSED else row * COLUMNS + column))
-        total = tl.dot(tl.load(x_ptr + (start + k)[None, :]), slab, total)
-    return total
-
-
-@triton.jit
-def store_relu(row_ptr: tl.tensor, total: tl.tensor, bias_ptr: tl.tensor) -> None:
-    """Ends with a barrier, since other warps read these activations next."""
-    column = tl.arange(0, total.shape[1])[None, :]
-    h = tl.maximum(total + tl.load(bias_ptr + column), 0.0, propagate_nan=tl.PropagateNan.ALL)
-    tl.store(row_ptr + column, h.to(tl.float16))
-    tl.debug_barrier()
-
-
-@triton.jit
-def trunk(
-    row_ptr: tl.tensor,  # [TILE, 1] start of each sample's activations
-    x: tl.tensor,  # [TILE]
-    y: tl.tensor,
-    z: tl.tensor,
-    matrices_ptr: tl.tensor,
-    biases_ptr: tl.tensor,
-    P: tl.constexpr,
-    ROW: tl.constexpr,
-    SLOTS: tl.constexpr,  # 8 keeps every layer; 2 alternates, as writing over a layer's inputs would race
-    SLAB: tl.constexpr,
-) -> None:
-    """Leaves the last layer in the last 256 columns of each row."""
-    h_ptr = row_ptr + (ROW - 256 * SLOTS)
-    store_encoding(row_ptr + POSITION, x, y, z, P)
-    tl.debug_barrier()
-    first = product(tl.zeros((TILE, 256), tl.float32), row_ptr + POSITION, matrices_ptr + FIRST, P, 32)
-    store_relu(h_ptr, first, biases_ptr)
-    for layer in range(1, 8):
-        total = tl.zeros((TILE, 256), tl.float32)
-        total = product(
-            total, h_ptr + (layer - 1) % SLOTS * 256, matrices_ptr + (layer - 1) * 65536, 256, SLAB
-        )
-        if layer == SKIP_LAYER:
-            total = product(total, row_ptr + POSITION, matrices_ptr + (FIRST + 256 * P), P, 32)
-        store_relu(h_ptr + layer % SLOTS * 256, total, biases_ptr + layer * 256)
-
-
-@triton.jit
-def head_matrices(matrices_ptr: tl.tensor, P: tl.constexpr, D: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Where the head, view and colour matrices start."""
-    head_ptr = matrices_ptr + (FIRST + 512 * P)
-    return head_ptr, head_ptr + 256 * 16, head_ptr + (256 * 16 + (256 + D) * 128)
-
-
-@triton.jit
-def view_layer(
-    row_ptr: tl.tensor,
-    views_ptr: tl.tensor,
-    ray: tl.tensor,
-    mask: tl.tensor,
-    view_ptr: tl.tensor,  # the view matrix
-    biases_ptr: tl.tensor,
-    P: tl.constexpr,
-    D: tl.constexpr,
-    ROW: tl.constexpr,
-    SLAB: tl.constexpr,
-) -> None:
-    """Follows `trunk`, and leaves its result in the first 128 columns of each row."""
-    x, y, z = load_vector(views_ptr, ray, mask)
-    store_encoding(row_ptr + (POSITION + P), x, y, z, D)
-    tl.debug_barrier()
-    total = product(tl.zeros((TILE, 128), tl.float32), row_ptr + (ROW - 256), view_ptr, 256, SLAB)
-    total = product(total, row_ptr + (POSITION + P), view_ptr + 256 * 128, D, 32)
-    store_relu(row_ptr, total, biases_ptr + VIEW_BIAS)
-
-
-@triton.jit
-def head(h_ptr: tl.tensor, head_ptr: tl.tensor, biases_ptr: tl.tensor, SLAB: tl.constexpr) -> tl.tensor:
-    """[TILE, 16] raw outputs, short of the view layer's part."""
-    raw = product(tl.zeros((TILE, 16), tl.float32), h_ptr, head_ptr, 256, SLAB)
-    return raw + tl.load(biases_ptr + RAW_BIAS + tl.arange(0, 16))[None, :]
+def halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
 
 
 @triton.jit
 def column_of(tile: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
     return tl.sum(tl.where(tl.arange(0, tile.shape[1])[None, :] == INDEX, tile, 0.0), axis=1)
+
+
+@triton.jit
+def ring(
+    point: tl.tuple,
+    view: tl.tuple,
+    matrices_ptr: tl.tensor,
+    biases_ptr: tl.tensor,
+    AT: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> tl.tensor:  # [lanes, RAW_WIDTH]
+    """One loop over all the slabs, so that loads run ahead across layers."""
+    LANES: tl.constexpr = point[0].shape[0]
+    column = tl.arange(0, WIDTH)
+    total = tl.broadcast_to(tl.load(biases_ptr + column)[None, :], (LANES, WIDTH))
+    bias = tl.load(biases_ptr + WIDTH + column)
+    h0 = tl.zeros((LANES, PIECE), tl.float16)
+    h1, h2, h3 = h0, h0, h0
+    layer = 0
+    encoded = 0  # where this layer's encoding starts, if it has one
+    for row in tl.range(0, AT.colour, PIECE, num_stages=STAGES):
+        slab = tl.load(matrices_ptr + (row + tl.arange(0, PIECE))[:, None] * WIDTH + column[None, :])
+        if (row == matrix_row(layer + 1, AT)) & (layer < HEAD):
+            left, right = halves(relu(total))
+            h0, h1 = halves(left)
+            h2, h3 = halves(right)
+            total = tl.broadcast_to(bias[None, :], (LANES, WIDTH))
+            layer += 1
+            encoded = row + WIDTH
+            bias = tl.load(biases_ptr + tl.minimum(layer + 1, HEAD) * WIDTH + column)
+        if row >= encoded:
+            x = tl.where(layer == HEAD, view[0], point[0])
+            y = tl.where(layer == HEAD, view[1], point[1])
+            h0 = encode((x, y, tl.where(layer == HEAD, view[2], point[2])), row - encoded)
+        total = tl.dot(h0, slab, total)
+        h0, h1, h2 = h1, h2, h3
+    hidden, outputs = halves(total)
+    # Every other column is zero.
+    raw = tl.sum(tl.reshape(outputs, (LANES, VIEW_WIDTH // RAW_WIDTH, RAW_WIDTH)), axis=1)
+    if AT.directions > 0:
+        rows = AT.colour + tl.arange(0, VIEW_WIDTH)[:, None]
+        raw += tl.dot(
+            relu(hidden), tl.load(matrices_ptr + rows * WIDTH + RAW + tl.arange(0, RAW_WIDTH)[None, :])
+        )
+    return raw
+
+
+@triton.jit
+def product(
+    total: tl.tensor,  # [lanes, columns] fp32, added to
+    x_ptr: tl.tensor,  # [lanes, 1] start of each sample's inputs
+    matrix_ptr: tl.tensor,  # [INPUTS, columns] within the stream, or [columns, INPUTS] if TRANSPOSED
+    INPUTS: tl.constexpr,
+    SLAB: tl.constexpr,
+    STAGES: tl.constexpr,
+    TRANSPOSED: tl.constexpr = False,
+) -> tl.tensor:
+    k, column = tl.arange(0, SLAB), tl.arange(0, total.shape[1])[None, :]
+    for start in tl.range(0, INPUTS, SLAB, num_stages=STAGES):
+        row = (start + k)[:, None]
+        slab = tl.load(matrix_ptr + (column * WIDTH + row if TRANSPOSED else row * WIDTH + column))
+        total = tl.dot(tl.load(x_ptr + (start + k)[None, :]), slab, total)
+    return total
+
+
+@triton.jit
+def store_tile(row_ptr: tl.tensor, tile: tl.tensor) -> None:
+    """Ends with a barrier, since other warps read the tile next."""
+    tl.store(row_ptr + tl.arange(0, tile.shape[1])[None, :], tile)
+    tl.debug_barrier()
+
+
+@triton.jit
+def biased(bias_ptr: tl.tensor, LANES: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    return tl.broadcast_to(tl.load(bias_ptr + tl.arange(0, COLUMNS))[None, :], (LANES, COLUMNS))
+
+
+@triton.jit
+def relay(
+    row_ptr: tl.tensor,  # [lanes, 1] start of each sample's activations
+    point: tl.tuple,
+    view: tl.tuple,
+    matrices_ptr: tl.tensor,
+    biases_ptr: tl.tensor,
+    AT: tl.constexpr,
+    SLOTS: tl.constexpr,  # for hidden layers
+    SLAB: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """Leaves the trunk's output in the last slot, and the view layer's at the start of the row."""
+    LANES: tl.constexpr = row_ptr.shape[0]
+    position_ptr, hidden_ptr = row_ptr + VIEW_WIDTH, row_ptr + AT.hidden
+    for start in range(0, AT.positions + AT.directions, PIECE):
+        viewed = start >= AT.positions
+        x, y = tl.where(viewed, view[0], point[0]), tl.where(viewed, view[1], point[1])
+        piece = encode((x, y, tl.where(viewed, view[2], point[2])), start - tl.where(viewed, AT.positions, 0))
+        store_tile(position_ptr + start, piece)
+    first = product(biased(biases_ptr, LANES, WIDTH), position_ptr, matrices_ptr, AT.positions, SLAB, STAGES)
+    store_tile(hidden_ptr, relu(first))
+    for layer in range(1, HEAD):
+        total = biased(biases_ptr + layer * WIDTH, LANES, WIDTH)
+        matrix_ptr = matrices_ptr + matrix_row(layer, AT) * WIDTH
+        total = product(total, hidden_ptr + (layer - 1) % SLOTS * WIDTH, matrix_ptr, WIDTH, SLAB, STAGES)
+        if layer == SKIP:
+            total = product(total, position_ptr, matrices_ptr + AT.skip * WIDTH, AT.positions, SLAB, STAGES)
+        store_tile(hidden_ptr + layer % SLOTS * WIDTH, relu(total))
+    if AT.directions > 0:
+        last_ptr, direction_ptr = hidden_ptr + (SLOTS - 1) * WIDTH, position_ptr + AT.positions
+        seen = biased(biases_ptr + HEAD * WIDTH, LANES, VIEW_WIDTH)
+        seen = product(seen, last_ptr, matrices_ptr + AT.head * WIDTH, WIDTH, SLAB, STAGES)
+        seen = product(seen, direction_ptr, matrices_ptr + AT.direction * WIDTH, AT.directions, SLAB, STAGES)
+        store_tile(row_ptr, relu(seen))
+
+
+@triton.jit
+def raw_outputs(
+    point: tl.tuple,
+    view: tl.tuple,
+    matrices_ptr: tl.tensor,
+    biases_ptr: tl.tensor,
+    scratch_ptr: tl.tensor,  # a row for each lane of each program; None for a ring
+    AT: tl.constexpr,
+    SLAB: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> tl.tensor:  # [lanes, RAW_WIDTH] colour, density and padding
+    LANES: tl.constexpr = point[0].shape[0]
+    if scratch_ptr is None:
+        raw = ring(point, view, matrices_ptr, biases_ptr, AT, STAGES)
+    else:
+        ROW: tl.constexpr = AT.hidden + SCRATCH_SLOTS * WIDTH
+        row_ptr = scratch_ptr + (tl.program_id(0) * LANES + tl.arange(0, LANES))[:, None] * ROW
+        relay(row_ptr, point, view, matrices_ptr, biases_ptr, AT, SCRATCH_SLOTS.value, SLAB, STAGES)
+        raw = biased(biases_ptr + HEAD * WIDTH + RAW, LANES, RAW_WIDTH)
+        raw = product(raw, row_ptr + (ROW - WIDTH), matrices_ptr + AT.head * WIDTH + RAW, WIDTH, 64, 3)
+        if AT.directions > 0:
+            raw = product(raw, row_ptr, matrices_ptr + AT.colour * WIDTH + RAW, VIEW_WIDTH, 64, 3)
+    return raw
 
 
 @triton.jit
@@ -193,33 +190,14 @@ def activate(raw_sigma: tl.tensor, SMOOTH: tl.constexpr) -> tuple[tl.tensor, tl.
     return sigma, slope
 
 
-def pack(field: Field) -> tuple[Tensor, Tensor]:
-    """The flat fp32 matrices and biases. Autograd carries their gradients back to the field's tensors."""
-    weights, biases, inputs = field.weights, field.biases, field.position_inputs
-
-    def rows(matrix: Tensor) -> Tensor:
-        return F.pad(matrix, (0, 0, 0, -len(matrix) % 32))
-
-    skip, hidden = weights[SKIP].split([inputs, WIDTH])
-    matrices = [*weights[1:SKIP], hidden, *weights[SKIP + 1 : DEPTH], rows(weights[0]), rows(skip)]
-    matrices.append(F.pad(weights[HEAD], (4 - weights[HEAD].shape[1], 12)))
-    if field.direction_inputs:
-        matrices += [rows(weights[VIEW]), F.pad(weights[COLOUR], (0, 13))]
-        outputs = [biases[VIEW], biases[COLOUR], F.pad(biases[HEAD], (0, 60))]
-    else:
-        outputs = [F.pad(biases[HEAD], (128, 60))]
-    return torch.cat([matrix.flatten() for matrix in matrices]), torch.cat([*biases[:DEPTH], *outputs])
-
-
-def layout(field: Field, slots: int) -> dict[str, int]:
-    """The launch arguments of a kernel that runs `trunk`."""
-    positions, directions = (-(-size // 32) * 32 for size in (field.position_inputs, field.direction_inputs))
-    row = -(-(POSITION.value + positions + directions) // 64) * 64 + 256 * slots
-    # Three slabs 64 deep take 144 KB, which only Hopper spares. From the compiler's reports, not timed.
-    slab = 64 if hardware.properties(field.weights[0].device)[0] == 90 else 32
-    return {"P": positions, "D": directions, "ROW": row, "SLAB": slab, "num_warps": 8}
-
-
-def programs(tiles: int, device: torch.device) -> int:
-    """The size of a persistent grid: registers allow one program a multiprocessor."""
-    return min(tiles, hardware.properties(device)[1])
+def network_arguments(
+    field: Field, packed: Packed, tiling: tuple[int, ...], samples: int
+) -> tuple[int, dict]:
+    """The grid and the arguments of a kernel that calls `raw_outputs` for about this many samples."""
+    device, at = packed.matrices.device, layout.Layout.of(field)
+    chosen = layout.Tiling.of(tiling, device)
+    programs, arguments = chosen.launch(samples, device)
+    row = at.hidden + SCRATCH_SLOTS.value * WIDTH.value
+    scratch = None if chosen.ring else packed.matrices.new_empty(programs * chosen.lanes, row)
+    tensors = {"matrices_ptr": packed.matrices, "biases_ptr": packed.biases, "scratch_ptr": scratch}
+    return programs, arguments | tensors | {"AT": at, "SMOOTH": field.smooth}

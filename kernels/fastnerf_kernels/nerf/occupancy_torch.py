@@ -1,9 +1,12 @@
-"""An occupancy grid: marching rays through it, and refreshing it from the field."""
+"""An occupancy grid: marching rays through it, noting where they stop, and refreshing it from the field."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastnerf_kernels.nerf.field_torch import Field, contract, density
+from fastnerf_kernels.nerf.render_torch import Options
 
 HORIZON = 0.998  # share of the tail that is sampled; its end is infinitely far
 
@@ -22,28 +25,89 @@ def cells_of(points: Tensor, box: Tensor, size: int) -> Tensor:  # [..., 3], [2,
     return (x * size + y) * size + z
 
 
+def span(
+    origins: Tensor, directions: Tensor, box: Tensor, radius: float, near: float
+) -> tuple[Tensor, Tensor]:
+    """First and last `t` of each ray in the box; the last is not above the first for a miss.
+
+    In contracted space the first is `near` away, and the last is past the inner cube for good.
+    """
+    if radius:
+        length = directions.norm(dim=1).clamp(min=1e-20)
+        closest = -(origins * directions).sum(dim=1) / length**2
+        return near / length, torch.maximum(closest, near / length) + radius / length
+    planes = (box[:, None] - origins) / torch.where(directions == 0, 1e-20, directions)
+    return planes.amin(dim=0).amax(dim=1).clamp(min=0), planes.amax(dim=0).amin(dim=1)
+
+
+@torch.no_grad()
 def march(
     origins: Tensor,  # [R, 3]
     directions: Tensor,  # [R, 3]
-    spans: Tensor,  # [R, 4] first `s`, spacing, `last` and `tail`; see `distance`
+    jitter: Tensor | None,  # [R] where in its interval each candidate lies; None for the middle
+    step: Tensor,  # between candidates, unless `length` of them would not reach the end
     occupied: Tensor,  # [G, G, G] bool
     box: Tensor,  # [2, 3] the grid's lowest and highest corner
-    radius: float,  # of the contraction; 0 for none, and then tails are 0 too
+    radius: float,  # of the contraction; 0 for none
+    near: float,  # see `span`
     length: int,  # most candidates a ray
-) -> tuple[Tensor, Tensor]:  # t [R, at most length], anything past the count; count [R] int32
+) -> tuple[
+    Tensor, Tensor, Tensor
+]:  # t [R, at most length], anything past the count; delta [R]; count [R] int32
     """The evenly spaced candidates that fall in occupied cells, packed to the front of each ray."""
-    first, spacing, last, tail = spans.split(1, dim=1)
+    first, last = (x[:, None] for x in span(origins, directions, box, radius, near))
+    norm = directions.norm(dim=1, keepdim=True).clamp(min=1e-20)
+    tail = radius / norm
+    spacing = torch.maximum(step / norm, (last + tail - first) / length)
+    first = first + spacing * (0.5 if jitter is None else jitter[:, None])
     end = last + HORIZON * tail
-    longest = int(((end - first) / spacing).nan_to_num(0).max().clamp(0, length - 1)) + 1 if len(spans) else 1
-    s = first + torch.arange(longest, device=spans.device) * spacing
+    longest = int(((end - first) / spacing).nan_to_num(0).max().clamp(0, length - 1)) + 1 if len(first) else 1
+    s = first + torch.arange(longest, device=first.device) * spacing
     t = distance(s, last, tail) if radius else s
     # Axes come first in memory, so that every operation runs along whole rays.
     points = torch.addcmul(origins.T.contiguous()[..., None], t[None], directions.T.contiguous()[..., None])
     cells = cells_of(contract(points.permute(1, 2, 0), radius), box, len(occupied))
     keep = (s < end) & occupied.flatten().index_select(0, cells.flatten()).view_as(s)
     count = keep.sum(dim=1, dtype=torch.int32)
-    slots = torch.arange(max(1, int(count.max())) if len(count) else 1, device=spans.device) < count[:, None]
-    return t.new_zeros(slots.shape).masked_scatter_(slots, t[keep]), count
+    slots = torch.arange(max(1, int(count.max())) if len(count) else 1, device=first.device) < count[:, None]
+    return t.new_zeros(slots.shape).masked_scatter_(slots, t[keep]), (spacing * norm)[:, 0], count
+
+
+class Evidence(NamedTuple):
+    """What training rays have shown."""
+
+    grid: Tensor  # [G, G, G] recent optical depth across each cell
+    stopped: Tensor  # [G, G, G] the largest weight at which a ray has stopped in each cell
+    rays: Tensor  # int64: the rays behind `stopped`
+    spent: Tensor  # [2] int64: samples with a weight, and the rays that they lay on
+
+
+@torch.no_grad()
+def observe_(
+    evidence: Evidence,
+    origins: Tensor,
+    directions: Tensor,
+    t: Tensor,  # [R, S]
+    weights: Tensor,  # [R, S]
+    u: Tensor,  # [R] uniform in [0, 1)
+    step: Tensor,
+    box: Tensor,
+    radius: float,
+    width: float,  # of a cell
+) -> None:
+    """Draw where each ray stops, and keep that cell: random probes miss thin parts."""
+    cdf = weights.cumsum(dim=1)
+    index = torch.searchsorted(cdf, u[:, None] * cdf[:, -1:]).clamp(max=t.shape[1] - 1)
+    points = contract(origins + t.gather(1, index) * directions, radius)
+    cells, weight = (
+        cells_of(points, box, len(evidence.grid)).long(),
+        weights.gather(1, index)[:, 0].nan_to_num(0),
+    )
+    evidence.grid.view(-1).scatter_reduce_(0, cells, weight * (width / step).clamp(max=1), "amax")
+    evidence.stopped.view(-1).scatter_reduce_(0, cells, weight, "amax")
+    evidence.rays.add_(len(weights))
+    evidence.spent[0] += (weights > 0).sum()
+    evidence.spent[1] += len(weights)
 
 
 def refresh_(
@@ -54,10 +118,10 @@ def refresh_(
     box: Tensor,  # [2, 3]
     width: float,  # of a cell, for turning density into optical depth
     decay: float,
-    dtype: torch.dtype,
+    options: Options,
 ) -> None:
     """Let each listed cell decay, or rise to what the field shows there now."""
     size, flat = len(grid), grid.view(-1)
     corner = torch.stack([cells // size**2, cells // size % size, cells % size], dim=1)
-    tau = density(field, box[0] + (corner + jitter) * ((box[1] - box[0]) / size), dtype) * width
+    tau = density(field, box[0] + (corner + jitter) * ((box[1] - box[0]) / size), options.dtype) * width
     flat[cells] = torch.maximum(flat[cells] * decay, tau.nan_to_num(0).clamp(max=1))

@@ -1,4 +1,4 @@
-"""An occupancy grid: marching rays through it, and refreshing it from the field."""
+"""An occupancy grid: marching rays through it, noting where they stop, and refreshing it from the field."""
 
 import torch
 import triton
@@ -6,29 +6,44 @@ import triton.language as tl
 from torch import Tensor
 
 from fastnerf_kernels.nerf import occupancy_torch
+from fastnerf_kernels.nerf.encoding_triton import length_of, load_vector, point_on_ray
 from fastnerf_kernels.nerf.field_torch import Field
-from fastnerf_kernels.nerf.field_triton import (
-    TILE,
-    activate,
-    column_of,
-    head,
-    head_matrices,
-    layout,
-    load_vector,
-    pack,
-    point_on_ray,
-    programs,
-    trunk,
-)
+from fastnerf_kernels.nerf.field_triton import activate, column_of, network_arguments, raw_outputs
+from fastnerf_kernels.nerf.occupancy_torch import Evidence
+from fastnerf_kernels.nerf.packing_triton import pack
+from fastnerf_kernels.nerf.render_torch import Options
 
 HORIZON = tl.constexpr(occupancy_torch.HORIZON)
 
 
 @triton.jit
-def cell_along(x: tl.tensor, box_ptr: tl.tensor, size: tl.tensor) -> tl.tensor:
-    lower = tl.load(box_ptr)
-    cell = (x - lower) * (size / (tl.load(box_ptr + 3) - lower))
-    return tl.minimum(tl.maximum(cell.to(tl.int32), 0), size - 1)  # clamped as an integer: even NaN is inside
+def cell_of(point: tl.tuple, box_ptr: tl.tensor, size: tl.tensor) -> tl.tensor:
+    flat = 0
+    for axis in tl.static_range(3):
+        lower = tl.load(box_ptr + axis)
+        cell = (point[axis] - lower) * (size / (tl.load(box_ptr + 3 + axis) - lower))
+        # Clamped as an integer, so that even NaN is inside.
+        flat = flat * size + tl.minimum(tl.maximum(cell.to(tl.int32), 0), size - 1)
+    return flat
+
+
+@triton.jit
+def span(
+    origin: tl.tuple, direction: tl.tuple, box_ptr: tl.tensor, near: tl.tensor, RADIUS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    if RADIUS > 0:
+        norm = length_of(direction)
+        along = origin[0] * direction[0] + origin[1] * direction[1] + origin[2] * direction[2]
+        first = near / norm
+        last = tl.maximum(-along / (norm * norm), first) + RADIUS / norm
+    else:
+        first, last = 0.0, float("inf")
+        for axis in tl.static_range(3):
+            slope = tl.where(direction[axis] == 0, 1e-20, direction[axis])
+            low = (tl.load(box_ptr + axis) - origin[axis]) / slope
+            high = (tl.load(box_ptr + 3 + axis) - origin[axis]) / slope
+            first, last = tl.maximum(first, tl.minimum(low, high)), tl.minimum(last, tl.maximum(low, high))
+    return first, last
 
 
 @triton.jit
@@ -41,11 +56,14 @@ def position_along(cell: tl.tensor, box_ptr: tl.tensor, size: tl.tensor) -> tl.t
 def march_kernel(
     origins_ptr: tl.tensor,
     directions_ptr: tl.tensor,
-    spans_ptr: tl.tensor,
+    jitter_ptr: tl.tensor,  # or None
+    step_ptr: tl.tensor,
     occupied_ptr: tl.tensor,
     box_ptr: tl.tensor,
     t_ptr: tl.tensor,
+    delta_ptr: tl.tensor,
     count_ptr: tl.tensor,
+    near: tl.tensor,
     size: tl.tensor,
     length: tl.tensor,
     RADIUS: tl.constexpr,
@@ -53,8 +71,13 @@ def march_kernel(
 ) -> None:
     """A program owns one ray, and tests BLOCK candidates at a time."""
     ray = tl.program_id(0)
-    first, spacing = tl.load(spans_ptr + 4 * ray), tl.load(spans_ptr + 4 * ray + 1)
-    last, tail = tl.load(spans_ptr + 4 * ray + 2), tl.load(spans_ptr + 4 * ray + 3)
+    origin, direction = load_vector(origins_ptr, ray, ray >= 0), load_vector(directions_ptr, ray, ray >= 0)
+    first, last = span(origin, direction, box_ptr, near, RADIUS)
+    norm = length_of(direction)
+    tail = RADIUS / norm
+    spacing = tl.maximum(tl.load(step_ptr) / norm, (last + tail - first) / length)
+    first += spacing * (0.5 if jitter_ptr is None else tl.load(jitter_ptr + ray))
+    tl.store(delta_ptr + ray, spacing * norm)
     end = last + HORIZON * tail
     count = 0
     done = 0
@@ -65,14 +88,48 @@ def march_kernel(
         if RADIUS > 0:
             beyond = tl.maximum(s - last, 0.0)
             t = s - beyond + beyond / (1 - tl.minimum(beyond / tl.maximum(tail, 1e-20), HORIZON))
-        x, y, z = point_on_ray(origins_ptr, directions_ptr, ray, t, ray >= 0, RADIUS)
-        cell = (cell_along(x, box_ptr, size) * size + cell_along(y, box_ptr + 1, size)) * size
-        cell += cell_along(z, box_ptr + 2, size)
+        cell = cell_of(point_on_ray(origin, direction, t, RADIUS), box_ptr, size)
         keep = tl.load(occupied_ptr + cell, (index < length) & (s < end), other=0).to(tl.int32)
         tl.store(t_ptr + ray * length + count + tl.cumsum(keep, axis=0) - 1, t, keep != 0)
         count += tl.sum(keep)
         done += BLOCK
     tl.store(count_ptr + ray, count)
+
+
+@triton.jit(do_not_specialize=["size", "length"])
+def observe_kernel(
+    grid_ptr: tl.tensor,
+    stopped_ptr: tl.tensor,
+    rays_ptr: tl.tensor,
+    spent_ptr: tl.tensor,
+    origins_ptr: tl.tensor,
+    directions_ptr: tl.tensor,
+    t_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    u_ptr: tl.tensor,
+    step_ptr: tl.tensor,
+    box_ptr: tl.tensor,
+    width: tl.tensor,
+    size: tl.tensor,
+    length: tl.tensor,
+    RADIUS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A program owns one ray."""
+    ray, index = tl.program_id(0), tl.arange(0, BLOCK)
+    weights = tl.load(weights_ptr + ray * length + index, index < length, other=0.0)
+    cdf = tl.cumsum(weights)
+    sample = ray * length + tl.minimum(
+        tl.sum((cdf < tl.load(u_ptr + ray) * tl.max(cdf)).to(tl.int32)), length - 1
+    )
+    weight, t = tl.load(weights_ptr + sample), tl.load(t_ptr + sample)
+    origin, direction = load_vector(origins_ptr, ray, ray >= 0), load_vector(directions_ptr, ray, ray >= 0)
+    cell = cell_of(point_on_ray(origin, direction, t, RADIUS), box_ptr, size)
+    tl.atomic_max(grid_ptr + cell, weight * tl.minimum(width / tl.load(step_ptr), 1.0), weight > 0, "relaxed")
+    tl.atomic_max(stopped_ptr + cell, weight, weight > 0, "relaxed")
+    tl.atomic_add(spent_ptr, tl.sum((weights > 0).to(tl.int32)).to(tl.int64), sem="relaxed")
+    tl.atomic_add(spent_ptr + 1, tl.num_programs(0).to(tl.int64), ray == 0, "relaxed")
+    tl.atomic_add(rays_ptr, tl.num_programs(0).to(tl.int64), ray == 0, "relaxed")
 
 
 @triton.jit(do_not_specialize=["count", "size"])
@@ -89,65 +146,75 @@ def refresh_kernel(
     width: tl.tensor,
     decay: tl.tensor,
     SMOOTH: tl.constexpr,
-    P: tl.constexpr,
-    D: tl.constexpr,
-    ROW: tl.constexpr,
+    AT: tl.constexpr,
+    LANES: tl.constexpr,
     SLAB: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
-    """A program probes a tile of cells at a time, through the trunk and the density head."""
-    row_ptr = scratch_ptr + (tl.program_id(0) * TILE + tl.arange(0, TILE))[:, None] * ROW
-    head_ptr, _, _ = head_matrices(matrices_ptr, P, D)
-    first = tl.program_id(0) * TILE
+    """A program probes a tile of cells at a time."""
+    first = tl.program_id(0) * LANES
     while first < count:
-        index = first + tl.arange(0, TILE)
+        index = first + tl.arange(0, LANES)
         used = index < count
         cell = tl.load(cells_ptr + index, used, other=0)
         before = tl.load(grid_ptr + cell, used, other=0.0)
         u, v, w = load_vector(jitter_ptr, index, used)
         x = position_along(cell // (size * size) + u, box_ptr, size)
         y = position_along(cell // size % size + v, box_ptr + 1, size)
-        z = position_along(cell % size + w, box_ptr + 2, size)
-        trunk(row_ptr, x, y, z, matrices_ptr, biases_ptr, P, ROW, 2, SLAB)
-        sigma, _slope = activate(
-            column_of(head(row_ptr + (ROW - 256), head_ptr, biases_ptr, SLAB), 3), SMOOTH
-        )
+        point = x, y, position_along(cell % size + w, box_ptr + 2, size)
+        raw = raw_outputs(point, point, matrices_ptr, biases_ptr, scratch_ptr, AT, SLAB, STAGES)
+        sigma = activate(column_of(raw, 3), SMOOTH)[0]
         tau = tl.where(sigma > 0, tl.minimum(sigma * width, 1.0), 0.0)
         tl.store(grid_ptr + cell, tl.maximum(before * decay, tau), used)
-        first += tl.num_programs(0) * TILE
+        first += tl.num_programs(0) * LANES
 
 
 def march(
     origins: Tensor,
     directions: Tensor,
-    spans: Tensor,
+    jitter: Tensor | None,
+    step: Tensor,
     occupied: Tensor,
     box: Tensor,
     radius: float,
+    near: float,
     length: int,
-) -> tuple[Tensor, Tensor]:
-    if len(spans) * length >= 2**31:
-        raise ValueError(
-            f"{len(spans)} rays of {length} samples would overflow 32-bit offsets; split the rays"
-        )
-    t, count = spans.new_empty(len(spans), length), spans.new_empty(len(spans), dtype=torch.int32)
-    march_kernel[(len(spans),)](
-        origins_ptr=origins.contiguous(),
-        directions_ptr=directions.contiguous(),
-        spans_ptr=spans.contiguous(),
-        occupied_ptr=occupied.contiguous(),
-        box_ptr=box.contiguous(),
-        t_ptr=t,
-        count_ptr=count,
-        size=len(occupied),
-        length=length,
-        RADIUS=radius,
-        BLOCK=256,
-        num_warps=2,
+) -> tuple[Tensor, Tensor, Tensor]:
+    rays = len(origins)
+    if rays * length >= 2**31:
+        raise ValueError(f"{rays} rays of {length} samples would overflow 32-bit offsets; split the rays")
+    found = (
+        origins.new_empty(rays, length),
+        origins.new_empty(rays),
+        origins.new_empty(rays, dtype=torch.int32),
     )
-    return t, count
+    inputs = (x if x is None else x.contiguous() for x in (origins, directions, jitter, step, occupied, box))
+    march_kernel[(rays,)](
+        *inputs, *found, float(near), len(occupied), length, radius, 256, num_warps=1, enable_fp_fusion=True
+    )
+    return found
 
 
-@torch.no_grad()
+def observe_(
+    evidence: Evidence,
+    origins: Tensor,
+    directions: Tensor,
+    t: Tensor,
+    weights: Tensor,
+    u: Tensor,
+    step: Tensor,
+    box: Tensor,
+    radius: float,
+    width: float,
+) -> None:
+    (rays, length), size = t.shape, len(evidence.grid)
+    inputs = (x.contiguous() for x in (origins, directions, t, weights, u, step, box))
+    block = max(32, triton.next_power_of_2(length))
+    observe_kernel[(rays,)](
+        *evidence, *inputs, width, size, length, radius, block, num_warps=1, enable_fp_fusion=True
+    )
+
+
 def refresh_(
     grid: Tensor,
     cells: Tensor,
@@ -156,22 +223,18 @@ def refresh_(
     box: Tensor,
     width: float,
     decay: float,
-    dtype: torch.dtype,
+    options: Options,
 ) -> None:
-    matrices, biases = pack(field)
-    count, arguments = programs(triton.cdiv(len(cells), TILE.value), grid.device), layout(field, slots=2)
-    refresh_kernel[(count,)](
+    field = field.density_only()
+    programs, arguments = network_arguments(field, pack(field), options.tiling, len(cells))
+    refresh_kernel[(programs,)](
         grid_ptr=grid.view(-1),
         cells_ptr=cells.contiguous(),
         jitter_ptr=jitter.contiguous(),
-        matrices_ptr=matrices.half(),
-        biases_ptr=biases,
         box_ptr=box.contiguous(),
-        scratch_ptr=matrices.new_empty(count * TILE.value, arguments["ROW"], dtype=torch.float16),
         count=len(cells),
         size=len(grid),
         width=width,
         decay=decay,
-        SMOOTH=field.smooth,
         **arguments,
     )

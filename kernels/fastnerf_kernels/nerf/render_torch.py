@@ -5,6 +5,7 @@ march until opaque keeping no activations, then recompute only the samples that 
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -32,38 +33,76 @@ class Samples(NamedTuple):
                 raise ValueError(f"{name} must be {shape} on {self.t.device}, not {found}")
 
 
+class Options(NamedTuple):
+    dtype: torch.dtype  # of the products' operands
+    stop: float = 0.0  # a ray ends once its transmittance falls to this
+    cutoff: float = 0.0  # see `live_samples`
+    most: int | None = None  # samples a ray, on average, in the backward pass; any more are thinned evenly
+    weights: bool = True  # whether they are wanted even without gradients
+    tiling: tuple[int, ...] = ()  # for the kernels; see `layout.Tiling`
+
+    def capacity(self, samples: Samples) -> int:
+        rays, length = samples.t.shape
+        return max(rays * min(self.most or length, length), 1)
+
+
 class Rendered(NamedTuple):
     rgb: Tensor  # [R, 3] with no background
-    depth: Tensor  # [R] carries no gradient
+    depth: Tensor  # [R] sum of weight * t
     opacity: Tensor  # [R]
-    weights: Tensor  # [R, S]
+    weights: Tensor  # [R, S]; may be empty if not wanted
 
 
 def definition(field: Field, samples: Samples, stop: float = 0.0) -> Rendered:
-    """Every sample through the field. Rays and depths get no gradient."""
+    """Every sample through the field."""
     points = samples.origins[:, None] + _used(samples, samples.t)[..., None] * samples.directions[:, None]
     views = samples.views[:, None].expand_as(points)
     raw = raw_outputs(field, points.flatten(0, 1), views.flatten(0, 1))
     return _composite(field, samples, raw.view(*samples.t.shape, 4), stop)
 
 
-def render(
-    field: Field,
-    samples: Samples,
-    stop: float,  # a ray ends once its transmittance falls to this
-    cutoff: float,  # see `live_samples`
-    dtype: torch.dtype,  # of the products' operands
-) -> Rendered:
+def render(field: Field, samples: Samples, options: Options) -> Rendered:
+    """Everything but the noise gets its gradient. A second derivative raises."""
     samples.check()
-    operands = field.detach().cast(dtype)
-    raw = _march(operands, samples, stop)
-    raw = _Recompute.apply(raw, operands, samples, cutoff, *field.weights, *field.biases)
-    return _composite(field, samples, raw, stop)
+    field = field.folded()
+    operands = field.detach().cast(options.dtype)
+    with torch.no_grad():
+        raw = _march(operands, samples, options.stop)
+    raw = _Recompute.apply(raw, operands, samples, options, *samples[:4], *field.weights, *field.biases)
+    return _composite(field, samples, raw, options.stop)
+
+
+def first_derivative_only() -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError("rendering has no second derivative, so it cannot run with create_graph=True")
+
+
+class Geometry:
+    """Gathers gradients for the rays' origins, directions, views and depths, if any of them wants one."""
+
+    def __init__(self, samples: Samples) -> None:
+        self.samples, self.wanted = samples, any(x.requires_grad for x in samples[:4])
+        self.totals = [torch.zeros_like(x) if x.requires_grad else None for x in samples[:4]]
+        self.leaves: list[Tensor] = []
+
+    def points(self, ray: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
+        """Some samples' points and views, as functions of `leaves`."""
+        parts = [x.detach()[ray] for x in self.samples[:3]] + [self.samples.t.detach()[ray, index]]
+        self.leaves = [x.requires_grad_() for x in parts] if self.wanted else []
+        origins, directions, views, t = parts
+        return origins + t[:, None] * directions, views
+
+    def add(self, ray: Tensor, index: Tensor, gradients: Sequence[Tensor]) -> None:
+        """Those of `leaves`."""
+        for total, place, gradient in zip(self.totals, [(ray,)] * 3 + [(ray, index)], gradients):
+            if total is not None:
+                total.index_put_(place, gradient, accumulate=True)
 
 
 def live_samples(size: Tensor, cutoff: float) -> Tensor:  # [R, S] the 1-norm of each sample's d_raw
-    """Samples that get a backward pass: those above `cutoff` times an average ray's total, and any NaN."""
-    return ~(size <= size.nan_to_num(0, 0).sum() * (cutoff / max(len(size), 1)))
+    """Samples that get a backward pass: any NaN, and those above `cutoff` times the mean of all but zeros."""
+    finite = size.nan_to_num(0, 0)
+    return ~(size <= cutoff * finite.sum() / finite.count_nonzero().clamp(min=1))
 
 
 def _used(samples: Samples, values: Tensor) -> Tensor:
@@ -75,13 +114,8 @@ def _composite(field: Field, samples: Samples, raw: Tensor, stop: float) -> Rend
     raw_rgb, raw_sigma = raw.split([3, 1], dim=2)
     raw_sigma = raw_sigma.squeeze(2) if samples.noise is None else raw_sigma.squeeze(2) + samples.noise
     weights = ray_weights(activate(field, raw_sigma) * _used(samples, samples.delta), stop)
-    depth = (weights.detach() * _used(samples, samples.t)).sum(dim=1)
+    depth = (weights * _used(samples, samples.t)).sum(dim=1)
     return Rendered((weights[..., None] * raw_rgb.sigmoid()).sum(dim=1), depth, weights.sum(dim=1), weights)
-
-
-def _raw_at(field: Field, samples: Samples, ray: Tensor, index: Tensor) -> Tensor:
-    points = samples.origins[ray] + samples.t[ray, index][:, None] * samples.directions[ray]
-    return raw_outputs(field, points, samples.views[ray])
 
 
 def _march(field: Field, samples: Samples, stop: float) -> Tensor:  # [R, S, 4]
@@ -89,14 +123,14 @@ def _march(field: Field, samples: Samples, stop: float) -> Tensor:  # [R, S, 4]
     raw = samples.origins.new_zeros(*samples.t.shape, 4)
     tau = torch.zeros_like(samples.origins[:, 0])
     opaque = -math.log(stop) + 1e-3 if stop else math.inf  # the margin covers another order of summation
-    chunk, done = chunk_samples(raw.device), 0
+    chunk, done, geometry = chunk_samples(raw.device), 0, Geometry(samples)
     while len(active := ((samples.counts > done) & ~(tau > opaque)).nonzero()[:, 0]):
         stride = max(4, chunk // (2 * len(active)))
         row, column = (
             (torch.arange(done, done + stride, device=raw.device) < samples.counts[active, None]).nonzero().T
         )
         for ray, index in zip(active[row].split(chunk), (done + column).split(chunk)):
-            raw[ray, index] = found = _raw_at(field, samples, ray, index)
+            raw[ray, index] = found = raw_outputs(field, *geometry.points(ray, index))
             raw_sigma = found[:, 3] if samples.noise is None else found[:, 3] + samples.noise[ray, index]
             tau.index_add_(0, ray, activate(field, raw_sigma) * samples.delta[ray, index])
         done += stride
@@ -104,26 +138,32 @@ def _march(field: Field, samples: Samples, stop: float) -> Tensor:  # [R, S, 4]
 
 
 class _Recompute(torch.autograd.Function):
-    """Ties raw outputs that were found without gradients to the field's tensors."""
+    """Ties raw outputs that were found without gradients to the rays and the field's tensors."""
 
     @staticmethod
     def forward(
-        ctx: Any, raw: Tensor, operands: Field, samples: Samples, cutoff: float, *_: Tensor
+        ctx: Any, raw: Tensor, operands: Field, samples: Samples, options: Options, *_: Tensor
     ) -> Tensor:
-        ctx.inputs = operands, samples, cutoff
+        ctx.inputs = operands, samples, options
         return raw
 
     @staticmethod
     def backward(ctx: Any, d_raw: Tensor) -> tuple[Tensor | None, ...]:
-        field, samples, cutoff = ctx.inputs
-        leaves = [tensor.requires_grad_() for tensor in field.weights + field.biases]
+        first_derivative_only()
+        field, samples, options = ctx.inputs
+        leaves, geometry = [x.requires_grad_() for x in field.weights + field.biases], Geometry(samples)
         totals = [torch.zeros_like(leaf, dtype=d_raw.dtype) for leaf in leaves]
-        live = live_samples(d_raw.abs().sum(dim=2), cutoff).nonzero()
-        for chunk in (
-            live.tensor_split(len(live) // (2 * chunk_samples(d_raw.device)) + 1) if len(live) else ()
-        ):
-            ray, index = chunk.T
+        live = live_samples(d_raw.abs().sum(dim=2), options.cutoff).nonzero()
+        if len(live) > (most := options.capacity(samples)):
+            d_raw = d_raw * (len(live) / most)
+            live = live[torch.arange(most, device=live.device) * len(live) // most]
+        chunks = len(live) // (2 * chunk_samples(d_raw.device)) + 1
+        for ray, index in (chunk.T for chunk in live.tensor_split(chunks) if len(chunk)):
             with torch.enable_grad():
-                raw = _raw_at(field, samples, ray, index)
-            torch._foreach_add_(totals, torch.autograd.grad(raw, leaves, d_raw[ray, index]))
-        return None, None, None, None, *totals
+                raw = raw_outputs(field, *geometry.points(ray, index))
+            found = torch.autograd.grad(
+                raw, leaves + geometry.leaves, d_raw[ray, index], materialize_grads=True
+            )
+            torch._foreach_add_(totals, found[: len(leaves)])
+            geometry.add(ray, index, found[len(leaves) :])
+        return None, None, None, None, *geometry.totals, *totals

@@ -1,12 +1,14 @@
 """The authors' Lego networks give nerf-pytorch's colours and gradients."""
 
 import numpy as np
+import pytest
 import torch
 
 from fastnerf.config import Config
 from fastnerf.core.backend import Backend
 from fastnerf.core.space import Space
 from fastnerf.models.nerf import PaperNerf
+from fastnerf_kernels.nerf.layout import Tiling
 
 NAMES = {str(i): f"dense{i}" for i in range(8)}
 NAMES |= {"density": "alpha", "feature": "bottleneck", "view": "viewdirs", "colour": "rgb"}
@@ -52,9 +54,10 @@ def test_fp32(data):
     assert max(errors.values()) <= 4e-3, errors
 
 
-def test_fp16_kernels(data, device):
+@pytest.mark.parametrize("choice", range(2))
+def test_fp16_kernels(data, device, choice):
     # The interpreter takes a quarter of an hour over all 1024 rays.
     rays = slice(None) if device.type == "cuda" else slice(0, None, 64)
-    psnr, errors = compare(data, Backend(device, torch.float16, fused=True), rays)
+    psnr, errors = compare(data, Backend(device, torch.float16, True, Tiling.choices(device)[choice]), rays)
     assert psnr >= 70
     assert max(errors.values(), default=0) <= 6e-2, errors

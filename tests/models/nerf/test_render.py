@@ -1,25 +1,31 @@
 """The kernels and the sparse PyTorch path against their definition, and that against closed forms."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
 
+from fastnerf_kernels import hardware
 from fastnerf_kernels.composite_torch import ray_weights
 from fastnerf_kernels.nerf import field_torch, render_torch
-from fastnerf_kernels.nerf.render_torch import definition
+from fastnerf_kernels.nerf.layout import Tiling, encoding_order
+from fastnerf_kernels.nerf.render_torch import Options, definition
 from tests.models.nerf import inputs
 from tests.tolerance import assert_close
 
+GEOMETRY = "origins", "directions", "views", "t", "delta"
 
-def outputs(render, net, batch):
-    """Every output, and every parameter's gradient under a fixed random upstream gradient."""
-    result = render(net.field(), batch)
+
+def outputs(render, net, batch, geometry=()):
+    """Every output, and gradients under a fixed random upstream one: to parameters and `geometry`."""
+    leaves = {name: getattr(batch, name).clone().requires_grad_() for name in geometry}
+    result = render(net.field(), batch._replace(**leaves))
     generator = torch.Generator().manual_seed(1)
-    parts = result.rgb, result.opacity, result.weights
-    loss = sum((x * torch.randn(x.shape, generator=generator).to(x)).sum() for x in parts)
-    names, parameters = zip(*net.named_parameters())
-    return result._asdict() | dict(zip(names, torch.autograd.grad(loss, parameters)))
+    loss = sum((x * torch.randn(x.shape, generator=generator).to(x)).sum() for x in result)
+    leaves = {f"d_{name}": x for name, x in (leaves | dict(net.named_parameters())).items()}
+    gradients = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
+    return result._asdict() | dict(zip(leaves, gradients))
 
 
 def rounded_definition(field, batch, stop):
@@ -33,19 +39,26 @@ def rounded_definition(field, batch, stop):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(field_torch, "dense_relu", dense)
+        field = field.folded()
         return definition(field._replace(weights=tuple(map(half, field.weights))), batch, stop)
 
 
-def check_kernels(net, batch, stop=0.0):
+def check_kernels(net, batch, stop=0.0, geometry=(), **options):
     from fastnerf_kernels.nerf.render_triton import render
 
-    exact = outputs(lambda f, s: definition(f, s, stop), *inputs.double(net, batch))
-    plain = outputs(lambda f, s: rounded_definition(f, s, stop), net, batch)
-    fused = outputs(lambda f, s: render(f, s, stop, 0.0, torch.float16), net, batch)
+    exact = outputs(lambda f, s: definition(f, s, stop), *inputs.double(net, batch), geometry)
+    plain = outputs(lambda f, s: rounded_definition(f, s, stop), net, batch, geometry)
+    fused = outputs(lambda f, s: render(f, s, Options(torch.float16, stop, **options)), net, batch, geometry)
     for name in exact:
         # One ReLU that rounds the other way moves a gradient over so few samples by about 1%.
-        assert_close(fused[name], plain[name], exact[name], name, floor=2e-2 if "s." in name else 5e-4)
+        assert_close(fused[name], plain[name], exact[name], name, floor=2e-2 if "d_" in name else 5e-4)
     return fused
+
+
+@pytest.fixture(params=range(2))
+def tiling(request, device):
+    """Each of this GPU's."""
+    return Tiling.choices(device)[request.param]
 
 
 @pytest.mark.parametrize(
@@ -56,12 +69,27 @@ def check_kernels(net, batch, stop=0.0):
         (8, 16, False, {"pos_freqs": 0, "dir_freqs": 0}),
         (7, 15, True, {"pos_freqs": 5, "view_dirs": False}),
         (9, 9, False, {"pos_freqs": 15, "dir_freqs": 6}),
-        (5, 12, False, {"pos_freqs": 16, "dir_freqs": 16}),
+        (9, 24, False, {"pos_freqs": 16, "dir_freqs": 16}),
         (1, 1, False, {"smooth": True}),
     ],
 )
-def test_kernels_match_the_definition(device, rays, length, noise, settings):
-    check_kernels(inputs.network(device, **settings), inputs.samples(device, rays, length, noise))
+def test_kernels_match_the_definition(device, rays, length, noise, settings, tiling):
+    check_kernels(
+        inputs.network(device, **settings), inputs.samples(device, rays, length, noise), tiling=tiling
+    )
+
+
+def test_more_rays_than_slots_take_turns(device, tiling):
+    batch = inputs.samples(device, 130 * hardware.properties(device)[1], 4)
+    batch.counts[len(batch.counts) // 4 :] *= batch.counts[len(batch.counts) // 4 :] == 1
+    check_kernels(inputs.network(device, smooth=True), batch, tiling=tiling)
+
+
+@pytest.mark.parametrize("settings", [{"kind": "unbounded", "smooth": True}, {"view_dirs": False}])
+def test_gradients_reach_the_rays(device, settings):
+    net = inputs.network(device, pos_freqs=4, **settings)
+    found = check_kernels(net, inputs.samples(device, 9, 20), geometry=GEOMETRY)
+    assert all(found[f"d_{name}"].any() for name in GEOMETRY if name != "views" or "kind" in settings)
 
 
 def test_live_samples_span_chunks_and_splits(device, monkeypatch):
@@ -95,7 +123,9 @@ def render(request, device):
     module, dtype = (
         (render_triton, torch.float16) if request.param == "kernels" else (render_torch, torch.float32)
     )
-    return lambda field, batch: module.render(field, batch, 1e-4, 1e-7, dtype)
+    return lambda field, batch, **options: module.render(
+        field, batch, Options(dtype, 1e-4, 1e-7)._replace(**options)
+    )
 
 
 @pytest.mark.parametrize("why", ["no samples", "no density"])
@@ -118,9 +148,48 @@ def test_fp16_overflow_is_not_hidden(device):
 
     net = inputs.network(device)
     net.biases["3"].data[:] = 1e6
-    assert (
-        not render(net.field(), inputs.samples(device, 5, 6), 1e-4, 0.0, torch.float16).rgb.isfinite().all()
+    assert not render(net.field(), inputs.samples(device, 5, 6), Options(torch.float16)).rgb.isfinite().all()
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1e9])
+def test_gradients_need_no_loss_scale(device, render, scale):
+    net, batch = inputs.network(device), inputs.samples(device, 5, 6)
+    plain, scaled = (
+        torch.autograd.grad(render(net.field(), batch).rgb.sum() * x, net.weights["0"])[0] for x in (1, scale)
     )
+    assert (scaled / scale - plain).norm() < 5e-3 * plain.norm()
+
+
+def test_thinning_keeps_the_gradient_of_samples_that_are_alike(device, render):
+    net, one = inputs.network(device, smooth=True), inputs.samples(device, 1, 3)
+    one = one._replace(t=torch.ones_like(one.t), delta=torch.full_like(one.t, 1e-3))
+    batch = render_torch.Samples(*(x.repeat_interleave(7, dim=0) for x in one[:-1]))
+    whole, thinned = (
+        torch.autograd.grad(render(net.field(), batch, most=most).rgb.sum(), net.weights["0"])[0]
+        for most in (3, 1)
+    )
+    assert 0 < (thinned - whole).norm() < 2e-2 * whole.norm()
+
+
+def test_the_cutoff_drops_only_faint_samples(device, render):
+    net, batch = inputs.network(device, smooth=True), inputs.samples(device, 3, 8, ragged=False)
+
+    def gradient(second, cutoff):
+        loss = render(net.field(), batch, cutoff=cutoff).rgb.sum(dim=1) @ torch.tensor(
+            [1, 0, second], device=device
+        )
+        return torch.autograd.grad(loss, net.weights["0"])[0]
+
+    assert not torch.equal(gradient(1e-4, 0), gradient(0.0, 0))
+    torch.testing.assert_close(gradient(1e-4, 5e-3), gradient(0.0, 1e-2))
+    assert (gradient(0.0, 5e-3) - gradient(0.0, 0)).norm() < 1e-2 * gradient(0.0, 0).norm()
+
+
+def test_a_second_derivative_raises(device, render):
+    net = inputs.network(device)
+    loss = render(net.field(), inputs.samples(device, 2, 3)).rgb.sum()
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(loss, net.weights["0"], create_graph=True)
 
 
 def test_mismatched_shapes_are_named(device, render):
@@ -132,14 +201,14 @@ def test_mismatched_shapes_are_named(device, render):
 @pytest.mark.parametrize("settings", [{}, {"smooth": True, "density_bias": 3.0}, {"view_dirs": False}])
 def test_the_sparse_path_matches_the_definition(settings):
     net, batch = inputs.network("cpu", **settings), inputs.samples("cpu", 300, 33, noise=True)
-    exact = outputs(lambda f, s: definition(f, s, 1e-4), *inputs.double(net, batch))
-    sparse = outputs(
-        lambda f, s: render_torch.render(f, s, 1e-4, 0.0, torch.float64), *inputs.double(net, batch)
+    exact = outputs(lambda f, s: definition(f, s, 1e-4), *inputs.double(net, batch), GEOMETRY)
+    sparse, single = (
+        outputs(partial(render_torch.render, options=Options(dtype, 1e-4)), *arguments, GEOMETRY)
+        for dtype, arguments in ((torch.float64, inputs.double(net, batch)), (torch.float32, (net, batch)))
     )
-    single = outputs(lambda f, s: render_torch.render(f, s, 1e-4, 0.0, torch.float32), net, batch)
     for name in exact:
         torch.testing.assert_close(sparse[name], exact[name], msg=name)
-        assert (single[name] - exact[name]).norm() < 2e-2 * exact[name].norm(), name
+        assert (single[name] - exact[name]).norm() <= 2e-2 * exact[name].norm(), name
 
 
 def test_folding_keeps_the_papers_network():
@@ -174,17 +243,17 @@ def test_the_kernels_encoding_is_exact_to_fp16_at_every_frequency(device):
     import triton
     import triton.language as tl
 
-    from fastnerf_kernels.nerf import field_triton
+    from fastnerf_kernels.nerf import encoding_triton
 
-    globals().update(tl=tl, field_triton=field_triton)
+    globals().update(tl=tl, encoding_triton=encoding_triton)
 
     @triton.jit
     def kernel(x_ptr, out_ptr):
-        row = tl.arange(0, 256)
-        x, y, z = field_triton.load_vector(x_ptr, row, row >= 0)
-        field_triton.store_encoding(out_ptr + row[:, None] * 128, x, y, z, 128)
+        row, start = tl.arange(0, 256), 64 * tl.program_id(0)
+        piece = encoding_triton.encode(encoding_triton.load_vector(x_ptr, row, row >= 0), start)
+        tl.store(out_ptr + row[:, None] * 128 + start + tl.arange(0, 64)[None, :], piece)
 
     x = torch.rand(256, 3, device=device) * 12 - 6
     encoded = torch.empty(256, 128, dtype=torch.float16, device=device)
-    kernel[(1,)](x, encoded)
-    assert (encoded[:, 3:99] - field_torch.encode(x.double(), 99)[:, 3:]).abs().max() < 3e-4
+    kernel[(2,)](x, encoded)
+    assert (encoded[:, encoding_order(99)] - field_torch.encode(x.double(), 99))[:, 3:].abs().max() < 3e-4

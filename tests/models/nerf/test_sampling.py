@@ -7,7 +7,9 @@ from fastnerf.core.backend import Backend
 from fastnerf.core.space import Space
 from fastnerf.models.nerf.occupancy import Occupancy
 from fastnerf.models.nerf.sampling import resample, stratify
-from fastnerf_kernels.nerf import field_torch, occupancy_torch
+from fastnerf_kernels.nerf import field_torch, occupancy_torch, penalty_torch
+from fastnerf_kernels.nerf.layout import Tiling
+from fastnerf_kernels.nerf.render_torch import Options
 from tests.models.nerf import inputs
 from tests.tolerance import assert_close
 
@@ -33,31 +35,75 @@ def test_the_march_kernel_matches_its_definition(device, radius, length):
     from fastnerf_kernels.nerf.occupancy_triton import march
 
     origins, directions, occupied = torch.randn(9, 3), torch.randn(9, 3), torch.rand(7, 7, 7) < 0.4
-    first, last = torch.rand(9), 1 + torch.rand(9)
-    spans = torch.stack([first, 0.004 + 0.02 * torch.rand(9), last, torch.full((9,), radius)], dim=1)
-    spans[0, 0] = 9  # misses
-    arguments = origins, directions, spans, occupied, BOX
-    exact, count = occupancy_torch.march(
-        *(x if x is occupied else x.double() for x in arguments), radius, length
+    origins[0], directions[0] = 9, 1  # misses a box
+    directions[1, 0] = 0
+    arguments = (
+        origins,
+        directions,
+        None if length == 255 else torch.rand(9),
+        torch.tensor(0.02),
+        occupied,
+        BOX,
     )
-    plain, _ = occupancy_torch.march(*arguments, radius, length)
-    t, found = (x.cpu() for x in march(*(x.to(device) for x in arguments), radius, length))
-    assert found.tolist() == count.tolist() and count[0] == 0 and count.sum() > 0
+
+    def run(march, convert):
+        found = march(*(x if x is None else convert(x) for x in arguments), radius, 0.3, length)
+        return (x.cpu() for x in found)
+
+    exact, interval, count = run(occupancy_torch.march, lambda x: x if x is occupied else x.double())
+    plain, *_ = run(occupancy_torch.march, lambda x: x)
+    t, delta, found = run(march, lambda x: x.to(device))
+    assert found.tolist() == count.tolist() and (radius or count[0] == 0) and count.sum() > 0
     used = torch.arange(exact.shape[1]) < count[:, None]
     assert_close(t[:, : exact.shape[1]][used], plain[used], exact[used], floor=1e-5)
+    torch.testing.assert_close(delta, interval.float())
 
 
-def test_the_refresh_kernel_matches_its_definition(device):
+@pytest.mark.parametrize("radius", [0.0, 1.5])
+def test_the_observe_kernel_matches_its_definition(device, radius):
+    from fastnerf_kernels.nerf.occupancy_triton import observe_
+
+    batch, found = inputs.samples(device, 20, 45), []
+    weights, u = torch.rand_like(batch.t) * batch.t.isfinite() / 2, torch.rand(20, device=device)
+    for observe in (occupancy_torch.observe_, observe_):
+        state = torch.full((5, 5, 5), 0.05), torch.zeros(5, 5, 5), torch.tensor(3), torch.tensor([7, 2])
+        found.append(occupancy_torch.Evidence(*(x.to(device) for x in state)))
+        step, box = torch.tensor(0.2, device=device), BOX.to(device)
+        observe(found[-1], *batch[:2], batch.t, weights, u, step, box, radius, 0.1)
+    torch.testing.assert_close(*found)
+    assert found[0].spent.tolist() == [7 + batch.counts.sum(), 22] and (found[0].grid > 0.05).sum() > 5
+
+
+def test_the_penalties_have_their_closed_forms_and_the_kernel_matches(device):
+    from fastnerf_kernels.nerf.penalty_triton import penalty
+
+    batch, strengths = inputs.samples(device, 7, 45), torch.tensor([0.7, 0.2], device=device)
+    used, delta = batch.t.isfinite(), torch.rand(7, device=device)
+    weights = (torch.rand_like(batch.t) * used / 20).requires_grad_()
+    index = torch.arange(45, device=device)
+    pairs = weights[:, :, None] * weights[:, None] * (index[:, None] - index).abs() * delta[:, None, None]
+    distance = (batch.t.nan_to_num() * batch.directions.norm(dim=1, keepdim=True) / 0.4).clamp(min=1)
+    expected = (0.7 * pairs.sum() + 0.2 * (weights / distance**2).sum()) / 7
+    for function in (penalty_torch.penalty, penalty):
+        found = function(weights, batch.t, delta, batch.directions, 0.4, strengths)
+        torch.testing.assert_close(found, expected)
+        slopes = [torch.autograd.grad(3 * x, weights, retain_graph=True)[0][used] for x in (found, expected)]
+        torch.testing.assert_close(*slopes, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("choice", range(2))
+def test_the_refresh_kernel_matches_its_definition(device, choice):
     from fastnerf_kernels.nerf.occupancy_triton import refresh_
 
     net, before = inputs.network(device, smooth=True), torch.rand(9, 9, 9, device=device) / 2
     cells = torch.arange(1, 729, 2, dtype=torch.int32, device=device)
     jitter, box = torch.rand(len(cells), 3, device=device), BOX.to(device)
+    half = Options(torch.float16, tiling=Tiling.choices(device)[choice])
     fused, plain, exact = before.clone(), before.clone(), before.double()
-    refresh_(fused, cells, jitter, net.field(), box, 0.05, 0.5, torch.float16)
-    occupancy_torch.refresh_(plain, cells, jitter, net.field(), box, 0.05, 0.5, torch.float16)
+    refresh_(fused, cells, jitter, net.field(), box, 0.05, 0.5, half)
+    occupancy_torch.refresh_(plain, cells, jitter, net.field(), box, 0.05, 0.5, half)
     occupancy_torch.refresh_(
-        exact, cells, jitter.double(), net.double().field(), box.double(), 0.05, 0.5, torch.float64
+        exact, cells, jitter.double(), net.double().field(), box.double(), 0.05, 0.5, Options(torch.float64)
     )
     assert_close(fused, plain, exact)
     assert torch.equal(fused.flatten()[::2], before.flatten()[::2])
@@ -66,12 +112,12 @@ def test_the_refresh_kernel_matches_its_definition(device):
 
 def test_marching_keeps_exactly_the_occupied_stretch():
     space = Space()
-    occupancy = Occupancy(space, 0.0, size=6)
+    occupancy = Occupancy(space, 6, CPU)
     occupancy.occupied[:] = False
     occupancy.occupied[4] = True  # 0.5 <= x < 1
     occupancy.step.fill_(0.1)
     rays = space.rays(torch.tensor([[-4.0, 0, 0], [-4, 2, 0]]), torch.tensor([[2.0, 0, 0], [2, 0, 0]]))
-    t, delta, count = occupancy.march(rays, torch.full((2,), 0.5), CPU)
+    t, delta, count = occupancy.march(rays, torch.full((2,), 0.5))[3:6]
     assert count.tolist() == [5, 0]
     assert (2 * t[0] - 4).tolist() == pytest.approx([0.55, 0.65, 0.75, 0.85, 0.95], abs=1e-5)
     assert delta[0].tolist() == pytest.approx([0.1] * 5)
@@ -85,20 +131,20 @@ def test_the_tail_is_even_in_contracted_space():
 
 
 def test_pruning_never_empties_the_grid_and_cells_come_back():
-    occupancy = Occupancy(Space(), 0.0, size=4)
+    occupancy = Occupancy(Space(), 4, CPU)
     nothing, fog = (inputs.network("cpu", smooth=True, density_bias=bias).field() for bias in (-200.0, 5.0))
     for turn in range(30):
-        occupancy.refresh(turn, 1, nothing, CPU)
+        occupancy.refresh(turn, 1, nothing)
         assert occupancy.occupied.any()
     occupancy.occupied[:] = False
-    occupancy.refresh(0, 1, fog, CPU)
+    occupancy.refresh(0, 1, fog)
     assert occupancy.occupied.all()
 
 
 def test_a_thin_part_that_probes_miss_survives_while_rays_stop_on_it():
     space = Space()
     occupancy, nothing = (
-        Occupancy(space, 0.0, size=4),
+        Occupancy(space, 4, CPU),
         inputs.network("cpu", density_bias=-99.0).field(),
     )
     rays = space.rays(torch.tensor([[-4.0, 0.1, 0.1]]), torch.tensor([[1.0, 0, 0]]))
@@ -106,20 +152,25 @@ def test_a_thin_part_that_probes_miss_survives_while_rays_stop_on_it():
         occupancy.observe(
             rays, torch.tensor([[3.0, 4.1, 5.0]]), torch.tensor([[0, 0.2, 0.01]]), torch.tensor([0.5])
         )
-        occupancy.refresh(turn, 1, nothing, CPU)
+        occupancy.refresh(turn, 1, nothing)
     assert occupancy.occupied.nonzero().tolist() == [[2, 2, 2]]
 
 
 def test_the_last_cull_drops_what_no_ray_stopped_near_given_enough_rays():
-    occupancy = Occupancy(Space(), 0.0, size=6)
+    occupancy = Occupancy(Space(), 6, CPU)
     rays = Space().rays(
         torch.tensor([[-4.0, 0.1, 0.1]]).expand(500, 3), torch.tensor([[1.0, 0, 0]]).expand(500, 3)
     )
     fog = inputs.network("cpu", smooth=True, density_bias=5.0).field()
     for kept in (216, 27 * 8):  # the second time, tightened too
         occupancy.observe(rays, torch.full((500, 1), 4.1), torch.ones(500, 1), torch.rand(500))
-        occupancy.finish(fog, CPU)
-        assert occupancy.occupied.sum() == kept and occupancy.contains(torch.full((1, 3), 0.1))
-    assert occupancy.occupied.shape == (12, 12, 12) and not occupancy.contains(torch.full((1, 3), -1.0))
-    occupancy.refresh(0, 1, fog, CPU)  # training carries on
-    assert occupancy.occupied.shape == (6, 6, 6) and occupancy.occupied.all()
+        occupancy.finish(fog)
+        assert occupancy.finest.sum() == kept and occupancy.contains(torch.full((1, 3), 0.1))
+    assert occupancy.finest.shape == (12, 12, 12) and not occupancy.contains(torch.full((1, 3), -1.0))
+    resumed = Occupancy(Space(), 4, CPU)
+    resumed.restore(occupancy.state_dict())
+    assert torch.equal(resumed.finest, occupancy.finest)
+    resumed.maintain(1, lambda: fog, 8)  # training carries on, and a graph is captured
+    captured = resumed.finest
+    resumed.refresh(0, 1, fog)
+    assert resumed.finest is captured and captured.shape == (6, 6, 6) and captured.all()

@@ -1,0 +1,46 @@
+"""The squared error of a batch of pixels, and the record that training keeps of it."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Targets(NamedTuple):
+    """Each field is contiguous, and 32 bits wide."""
+
+    rgb: Tensor  # [R, 3] the truth, over `background`
+    background: Tensor  # [R, 3]
+    used: Tensor  # [R] 0 for a masked pixel, else 1
+    odds: Tensor  # [R] of drawing this ray, relative to drawing uniformly
+    view: Tensor  # [R]
+    tile: Tensor  # [R]
+
+
+class Record(NamedTuple):
+    tiles: Tensor  # [tiles, 2] sums of errors and of rays
+    error: Tensor  # running mean, as uniformly drawn rays would give it; 0 before the first
+
+
+def pixel_loss(
+    rgb: Tensor,  # [R, 3] with no background
+    opacity: Tensor,  # [R]
+    exposure: Tensor | None,  # [views, 3] log gains; only their differences count
+    rest: Tensor | None,  # the loss so far
+    targets: Targets,
+    record: Record | None,  # updated
+) -> Tensor:
+    if exposure is not None:
+        rgb = rgb * (exposure - exposure.mean(dim=0)).index_select(0, targets.view).exp()
+    error = (rgb + (1 - opacity[:, None]) * targets.background - targets.rgb).square().mean(dim=1)
+    if record is not None:
+        note(error.detach(), targets, record)
+    loss = (targets.used * error).mean()
+    return loss if rest is None else rest + loss
+
+
+def note(error: Tensor, targets: Targets, record: Record) -> None:  # error: [R]
+    error, fairness = error.nan_to_num(0, 0) * targets.used, targets.used / targets.odds
+    record.tiles.index_add_(0, targets.tile, torch.stack([error, torch.ones_like(error)], dim=1))
+    mean = (error * fairness).sum() / fairness.sum().clamp(min=1e-10)
+    record.error.lerp_(mean, torch.where(record.error > 0, 0.1, 1.0))
