@@ -31,10 +31,13 @@ def deal(want: tl.tensor, lanes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def share_lanes(left: tl.tensor, light: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
-    """How many of its `left` samples each ray evaluates next: one at least, and more if it will go far."""
+def share_lanes(left: tl.tensor, ahead: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
+    """How many of its `left` samples each ray evaluates next: one at least, and more if it will go far.
+
+    `ahead` is how many it needs to turn opaque, if they are all like its last.
+    """
     live = (left > 0).to(tl.int32)
-    want = live * (1 + (32 * tl.sqrt(light) * tl.minimum(left, LANES // 2)).to(tl.int32))
+    want = live * (1 + (32 * tl.minimum(tl.minimum(left, 32), ahead)).to(tl.int32))
     share = tl.minimum(live + deal(want, LANES - tl.sum(live)), left)
     room = tl.minimum(left - share, LANES)
     return share + tl.minimum(deal(room, LANES - tl.sum(share)), room)
@@ -79,7 +82,8 @@ def render_kernel(
     SLOTS: tl.constexpr = LANES // 2
     lane = tl.arange(0, LANES)
     ray = tl.zeros((SLOTS,), tl.int32)
-    done, left, light = ray, ray, tl.zeros((SLOTS,), tl.float32)
+    done, left = ray, ray  # samples
+    light, ahead = ray.to(tl.float32), ray.to(tl.float32)
     upcoming = tl.program_id(0)
     rounds = 0
     while (upcoming < rays) | (tl.max(left) > 0):
@@ -87,11 +91,8 @@ def render_kernel(
         candidate = upcoming + (tl.cumsum(free, axis=0) - 1) * tl.num_programs(0)
         upcoming = tl.minimum(upcoming + tl.sum(free) * tl.num_programs(0), rays)
         fresh = (left == 0) & (candidate < rays)
-        ray, done, light = (
-            tl.where(fresh, candidate, ray),
-            tl.where(fresh, 0, done),
-            tl.where(fresh, 1.0, light),
-        )
+        ray, done = tl.where(fresh, candidate, ray), tl.where(fresh, 0, done)
+        light, ahead = tl.where(fresh, 1.0, light), tl.where(fresh, 32.0, ahead)
         left += tl.minimum(tl.maximum(tl.load(counts_ptr + ray, fresh, other=0), 0), length)
         for channel in tl.static_range(3):
             tl.store(rgb_ptr + 3 * ray + channel, 0.0, fresh)
@@ -99,7 +100,7 @@ def render_kernel(
         tl.store(opacity_ptr + ray, 0.0, fresh)
         tl.store(reached_ptr + ray, 0, fresh)
 
-        share = share_lanes(left, light, LANES)
+        share = share_lanes(left, ahead, LANES)
         ends = tl.cumsum(share, axis=0)
         busy = tl.sum(share)
         if busy > 0:
@@ -109,10 +110,8 @@ def render_kernel(
             sample = owner * length + index
             t = tl.load(t_ptr + sample, used, other=0.0)
             delta = tl.load(delta_ptr + owner * delta_row + index * delta_column, used, other=0.0)
-            origin, direction = (
-                load_vector(origins_ptr, owner, used),
-                load_vector(directions_ptr, owner, used),
-            )
+            origin = load_vector(origins_ptr, owner, used)
+            direction = load_vector(directions_ptr, owner, used)
             point, view = point_on_ray(origin, direction, t, RADIUS), load_vector(views_ptr, owner, used)
             raw = raw_outputs(point, view, matrices_ptr, biases_ptr, scratch_ptr, AT, SLAB, STAGES)
 
@@ -140,9 +139,11 @@ def render_kernel(
                 tl.store(saved_ptr + 3 * rays * length + sample, raw_sigma, used)
                 tl.store(saved_ptr + 4 * rays * length + sample, behind, used)
 
-            light = tl.where(share > 0, tl.gather(behind, tl.maximum(ends - 1, 0), 0), light)
+            final = tl.maximum(ends - 1, 0)
+            light = tl.gather(behind, final, 0)
             done, left = done + share, tl.where(light > stop, left - share, 0)
-            light = tl.where(left > 0, light, 0.0)
+            needed = tl.log(tl.maximum(light, 1e-30) / tl.maximum(stop, 1e-30))
+            ahead = tl.where(left > 0, needed / tl.maximum(tl.gather(tau, final, 0), 1e-9), 0.0)
             rounds += 1
     tl.store(lanes_ptr + tl.program_id(0), rounds * LANES)
 
