@@ -13,16 +13,18 @@ import triton.language as tl
 from torch import Tensor
 
 from fastnerf_kernels import hardware, optim_torch
+from fastnerf_kernels.interpreting_triton import INTERPRETED
 from fastnerf_kernels.optim_torch import Slot
 
 A, B, C = map(tl.constexpr, optim_torch.QUINTIC)
 LEAST_NORM, GROWTH = tl.constexpr(optim_torch.LEAST_NORM), tl.constexpr(optim_torch.GROWTH)
 
-BLOCK = 1024  # elements that a program updates
+# The interpreter's time goes by programs, so it gets larger ones.
+BLOCK = 16384 if INTERPRETED else 1024  # elements that a program updates
 SLAB = 64  # depth of each product, and the least width of the batch
 MOST_COLUMNS = 256  # a program holds whole rows
-GRAM = {"TILE": 64, "num_warps": 4, "num_stages": 4}
-QUINTIC = {"TILE": 32, "num_warps": 4}
+GRAM = {"TILE": 128 if INTERPRETED else 64, "num_warps": 4, "num_stages": 4}
+QUINTIC = {"TILE": 64 if INTERPRETED else 32, "num_warps": 4}
 QUINTIC_STAGES = {80: 4, 90: 4}  # by architecture; the others get two, since each takes 32 KB
 
 # Columns of the table of tensors. MATRIX is the place in Muon's batch, or -1.
@@ -226,7 +228,10 @@ class Descent(optim_torch.Descent):
         height, width = (max([SLAB, *(x.shape[axis] for x in self.matrices)]) for axis in range(2))
         if width > MOST_COLUMNS or self.moments.shape[1] >= 2**31 - BLOCK:
             raise ValueError(f"too large for the kernels: {[tuple(x.parameter.shape) for x in slots]}")
-        self.shape = {"HEIGHT": SLAB * triton.cdiv(height, SLAB), "WIDTH": triton.next_power_of_2(width)}
+        self.shape = {
+            "HEIGHT": SLAB * triton.cdiv(height, SLAB),
+            "WIDTH": triton.next_power_of_2(max(width, GRAM["TILE"])),
+        }
 
         blocks = torch.tensor([triton.cdiv(x.parameter.numel(), BLOCK) for x in slots])
         table, rules = [], []
