@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from fastnerf.outputs.nerf_pytorch import import_checkpoint as import_checkpoint
     from fastnerf.outputs.page import export_page as export_page
     from fastnerf.outputs.rendering import render as render
+    from fastnerf.renderer import Renderer as Renderer
     from fastnerf.runs.format import load as load
     from fastnerf.runs.run import Run as Run
     from fastnerf.scenes import Scene as Scene
@@ -33,6 +34,7 @@ _MODULES = {
     "UserError": "core.errors",
     "evaluate": "outputs.evaluation",
     "fit": "training.fit",
+    "Renderer": "renderer",
     "Run": "runs.run",
     "load": "runs.format",
     "Scene": "scenes",

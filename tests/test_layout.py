@@ -11,6 +11,7 @@ LEVELS = [
     "scenes",
     "models",
     "runs",
+    "renderer",
     "outputs",
     "training",
     "viewer",

@@ -82,6 +82,11 @@ class Cameras:
         directions = plane[:, :1] * poses[..., 0] - plane[:, 1:] * poses[..., 1] - forward
         return poses[..., 3].expand_as(directions), directions
 
+    def pixel_rays(self, view: int) -> tuple[Tensor, Tensor]:  # [height * width, 3] float64 each
+        """Rays through the centre of every pixel of a view, row by row."""
+        width, height = (torch.arange(n, device=self.poses.device) for n in self.sizes[view].tolist())
+        return self.rays(width.new_full((1,), view), torch.cartesian_prod(height, width).flip(1) + 0.5)
+
 
 def _undistort(
     observed: Tensor, lens: Tensor

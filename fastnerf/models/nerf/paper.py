@@ -75,7 +75,7 @@ class PaperNerf(Model):
         return [Pixels(*result[:3]) for result in results]
 
     def density(self, points: Tensor) -> Tensor:
-        field = self._network(-1).field()
+        field = self.network.field()
         return field_torch.density(field, field_torch.contract(points, field.radius), self.backend.dtype)
 
     def groups(self) -> list[Group]:
@@ -83,6 +83,11 @@ class PaperNerf(Model):
 
     def rate(self, step: int, progress: float) -> float:
         return 0.1**progress
+
+    @property
+    def network(self) -> Network:
+        """The one that makes the picture."""
+        return self._network(-1)
 
     def _network(self, index: int) -> Network:
         network = self.networks[index]

@@ -50,6 +50,12 @@ class Field(NamedTuple):
         )
         return self._replace(weights=weights, biases=biases)
 
+    def with_bands(self, bands: Tensor) -> "Field":  # [L]
+        """As if each frequency of the positions' encoding were multiplied by its band."""
+        gains, weights = F.pad(bands.repeat_interleave(6), (3, WIDTH), value=1)[:, None], list(self.weights)
+        weights[0], weights[SKIP] = gains[:-WIDTH] * weights[0], gains * weights[SKIP]
+        return self._replace(weights=tuple(weights))
+
     def density_only(self) -> "Field":
         return self._replace(weights=self.weights[:VIEW], biases=self.biases[:VIEW])
 
@@ -112,9 +118,10 @@ def activate(field: Field, raw_sigma: Tensor) -> Tensor:
     return raw_sigma.clamp(max=MAX_EXPONENT).exp() if field.smooth else F.relu(raw_sigma)
 
 
+@torch.no_grad()
 def density(field: Field, points: Tensor, dtype: torch.dtype) -> Tensor:  # [N, 3], already contracted -> [N]
     """Density alone, without gradients."""
-    field = field.density_only().detach().cast(dtype)
+    field = field.density_only().cast(dtype)
     chunks = points.split(chunk_samples(points.device))
     raw = [_output(field, HEAD, trunk(field, pad_rows(chunk)))[: len(chunk), -1] for chunk in chunks]
     return activate(field, torch.cat(raw))

@@ -1,0 +1,42 @@
+"""Each example runs, and reaches what it sets out to."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+import fastnerf
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def example(monkeypatch, capsys):
+    def run(name, *arguments):
+        """The number that ends each printed line."""
+        assert len((EXAMPLES / name).read_bytes().splitlines()) < 60
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / name))
+        return [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
+
+    return run
+
+
+def test_a_training_loop(example):
+    assert example("training_loop.py", 150)[0] > 18
+
+
+def test_coarse_to_fine(example):
+    assert example("coarse_to_fine.py", 150)[0] > 17
+
+
+def test_depth_supervision(example):
+    cosine, error = example("depth_supervision.py", 300)
+    assert cosine > 0.95 and error < 0.03
+
+
+def test_the_default_recipe_learns_the_built_in_scene_and_a_camera_is_found_in_it(example, tmp_path):
+    run = fastnerf.fit(None, tmp_path / "run", downscale=8, steps=400, batch_rays=256)
+    assert fastnerf.evaluate(run, views=2).psnr > 24
+    assert example("camera_pose.py", run.folder, 200)[0] < 0.5
