@@ -46,7 +46,7 @@ class NerfaccRecipe(FastNerf):
         return 0.33 ** sum(progress >= mark for mark in (1 / 2, 3 / 4, 5 / 6, 9 / 10))
 
     @torch.no_grad()
-    def maintain(self, step, progress):
+    def maintain(self, step, progress, training):
         if step % 16 == 0:
             grid, occupied = self.occupancy.grid, self.occupancy.occupied
             chosen = (torch.rand_like(grid) < (1 if step < 256 else 0.25)) | occupied

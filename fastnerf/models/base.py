@@ -35,6 +35,13 @@ class Group:
     eps: float = 1e-8
 
 
+class TrainingRays(NamedTuple):
+    """What upkeep may know of the training views."""
+
+    pixels: int
+    every: Callable[[int], Iterator[Rays]]  # chunks of rays, through every nth pixel of every nth row
+
+
 class Renderer(nn.Module, ABC):
     """A scene that can be drawn and saved."""
 
@@ -66,8 +73,6 @@ class Model(Renderer):
 
     plain = False  # train as the papers do: on uniformly drawn rays, over the scene's own background
     scale_per_ray = 16.0  # the most that the loss is scaled by for fp16, over the rays in a batch
-    training_rays: Callable[[int], Iterator[Rays]]  # set for training: chunks of rays at every nth pixel
-    training_pixels: int  # likewise set: how many there are
 
     @classmethod
     @abstractmethod
@@ -116,7 +121,7 @@ class Model(Renderer):
     def rate(self, step: int, progress: float) -> float:
         """The share of its peak learning rate that each group gets, `progress` of the way to the end."""
 
-    def maintain(self, step: int, progress: float) -> bool:
+    def maintain(self, step: int, progress: float, training: TrainingRays) -> bool:
         """Upkeep before each step, outside the graph; called once more, with progress 1, at the end.
 
         Says whether it replaced the parameters, which then need a new optimiser and graph.

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from fastnerf.models.base import Group, Model
+from fastnerf.models.base import Group, Model, TrainingRays
 from fastnerf.scenes import Scene
 from fastnerf.training.batches import PERIOD, Batch, Batches
 from fastnerf.training.clock import Clock
@@ -24,8 +24,9 @@ class Trainer:
         assert model.config.batch_rays, "call Model.complete first"
         self.model, self.config, device = model, model.config, model.backend.device
         self.batches = Batches(scene, model.config.batch_rays, model.plain, device)
-        model.training_rays = partial(self.batches.all_rays, chunk=model.chunk_rays)
-        model.training_pixels = len(self.batches.pixels)
+        self.rays = TrainingRays(
+            len(self.batches.pixels), partial(self.batches.all_rays, chunk=model.chunk_rays)
+        )
         # Each photo of a walk-around has its own log gain, so that exposure drift is not learnt as fog.
         views = len(scene.splits["train"]) if scene.space.kind == "unbounded" else 0
         self.exposure = nn.Parameter(torch.zeros(views, 3, device=device))
@@ -88,7 +89,7 @@ class Trainer:
         self.model.backend.generator.manual_seed(self.config.seed * 2654435761 + turn)
 
     def _maintain(self, progress: float) -> None:
-        if self.model.maintain(self.step, progress):
+        if self.model.maintain(self.step, progress, self.rays):
             self.graph = None
             skipped, self.optimizer = self.optimizer.skipped, self._optimizer()
             self.optimizer.skipped += skipped

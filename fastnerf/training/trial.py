@@ -169,7 +169,7 @@ def _scene(kind: str, lens: bool) -> Scene:
 def _outputs(trainer: Trainer, batch: Batch) -> Tensors:
     """Pixels and each parameter's gradient, from the present weights."""
     model, found = trainer.model, {}
-    model.maintain(trainer.step, trainer.progress)
+    model.maintain(trainer.step, trainer.progress, trainer.rays)
     parameters = dict(model.named_parameters())
 
     def differentiate(label: str, loss: Tensor) -> None:

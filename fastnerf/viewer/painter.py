@@ -54,7 +54,7 @@ class Painter:
     def draw(
         self, camera: Cameras, stale: Callable[[], bool], crop: Crop | None = None, layer: str = "colour"
     ) -> Tensor | None:
-        """The view as bytes, in bands that each take about a frame's time, so a move can cut it short."""
+        """The view as bytes, in bands of about a frame's time, so a move can cut it short."""
         width, height = camera.sizes[0].tolist()
         rows = max(1, int(max(MIN_RAYS, 1.5 * self.speed * self.frame_seconds)) // width)
         bands, seconds, backend = [], 0.0, self.run.model.backend

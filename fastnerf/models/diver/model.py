@@ -14,7 +14,7 @@ from fastnerf.core import distributed
 from fastnerf.core.backend import Backend
 from fastnerf.core.errors import UserError
 from fastnerf.core.space import Rays, Space
-from fastnerf.models.base import Group, Model, Pixels, Prediction
+from fastnerf.models.base import Group, Model, Pixels, Prediction, TrainingRays
 from fastnerf.models.diver import recipes
 from fastnerf.models.diver.grid import Grid
 from fastnerf.models.diver.networks import Decoder, Generator
@@ -151,7 +151,7 @@ class Diver(Model):
         return min(1, (step - self.began + 1) / WARM_UP) * min(1, max(FLOOR, (1 - progress) / (1 - HOLD)))
 
     @torch.no_grad()
-    def maintain(self, step: int, progress: float) -> bool:
+    def maintain(self, step: int, progress: float, training: TrainingRays) -> bool:
         """Stages end on schedule, but never before their cull has its evidence."""
         assert self.config.batch_rays
         self._parts = None
@@ -168,11 +168,13 @@ class Diver(Model):
                 "The budget ran out on a grid of %d, short of %d.", max(self._shape()), self.config.grid
             )
         if self.watched >= 0 and progress >= end and (self.plain or seen >= self._witnesses()):
+            if self.plain:
+                self._survey(step, training)
             self._cull(step, advance=progress < 1)
             return True
         if self.features is not None and not self.plain and step % SMOOTHING_STEPS == 1:
             around = F.embedding_bag(self.grid.neighbours, self.features.detach(), mode="mean")
-            need = min(1, FEW_PIXELS * len(self.features) / self.training_pixels)
+            need = min(1, FEW_PIXELS * len(self.features) / training.pixels)
             self.features.lerp_(around, SMOOTHING * need * self.rate(step, progress))
         return False
 
@@ -265,13 +267,13 @@ class Diver(Model):
         )
         return self.backend.op(voxels_torch.march)(query, self.peaks)
 
-    def _survey(self, step: int) -> None:
+    def _survey(self, step: int, training: TrainingRays) -> None:
         """The paper's evidence for a cull: the training rays anew, though no more than the stage has used."""
         assert self.config.batch_rays
         wanted = max((step - self.began) * self.config.batch_rays, self._witnesses())
         features = self._features()
         self.peaks.zero_()
-        for index, rays in enumerate(self.training_rays(max(math.isqrt(self.training_pixels // wanted), 1))):
+        for index, rays in enumerate(training.every(max(math.isqrt(training.pixels // wanted), 1))):
             if index % distributed.size() == distributed.rank():
                 self._march(features, rays, torch.full_like(rays.origins[:, 0], 0.5))
         distributed.maximum_(self.peaks)
@@ -291,8 +293,6 @@ class Diver(Model):
 
     def _cull(self, step: int, advance: bool) -> None:
         """Drop the voxels that nothing saw, and perhaps go on to the next stage."""
-        if self.plain:
-            self._survey(step)
         ended, following = self.stages[self.stage], self.stages[self.stage + advance]
         old, factor = self.grid, ended.coarseness // following.coarseness
         afresh = advance and following.features != "inherited"

@@ -12,7 +12,7 @@ from torch import Tensor
 from fastnerf.config import Config
 from fastnerf.core.backend import Backend
 from fastnerf.core.space import Rays, Space
-from fastnerf.models.base import Group, Model, Pixels, Prediction
+from fastnerf.models.base import Group, Model, Pixels, Prediction, TrainingRays
 from fastnerf.models.nerf.network import Network, density_noise, step_memory
 from fastnerf.models.nerf.occupancy import LENGTH, Occupancy
 from fastnerf.models.nerf.sampling import between
@@ -97,7 +97,7 @@ class FastNerf(Model):
         return min((step + 1) / 20, 1, (1000 / (step + 1)) ** 0.5) * min(1, (1 - progress) / 0.7)
 
     @torch.no_grad()
-    def maintain(self, step: int, progress: float) -> bool:
+    def maintain(self, step: int, progress: float, training: TrainingRays) -> bool:
         if progress >= 1:
             self.occupancy.finish(self.network.field())
             return False

@@ -10,6 +10,7 @@ from fastnerf import Config, UserError
 from fastnerf.cli import main
 from fastnerf.core.backend import Backend
 from fastnerf.core.space import Rays, Space
+from fastnerf.models.base import TrainingRays
 from fastnerf.models.diver import Diver
 from fastnerf.models.diver import model as diver
 from fastnerf.models.diver.networks import Generator
@@ -18,6 +19,7 @@ from fastnerf.training.optim import Optimizer
 from tests.models.diver.fields import random_rays
 
 CPU = Backend(torch.device("cpu"))
+RAYS = TrainingRays(10_000, None)  # the fast recipe only counts them
 
 
 @pytest.fixture
@@ -113,7 +115,7 @@ def test_the_explicit_stage_starts_from_the_implicit_features(small_scene, brief
     while trainer.progress < model.stages[1].end:
         next(steps)
     (before,) = model.parts
-    model.maintain(trainer.step, trainer.progress)
+    model.maintain(trainer.step, trainer.progress, trainer.rays)
     (after,) = model.parts
     assert model.generator is None
     corners = before.grid.voxels.corners[before.grid.find(after.grid.positions)]
@@ -171,7 +173,7 @@ def test_refining_keeps_the_picture(trained):
     state = trained.model.state_dict()
     model.finest = state["_extra_state"][-1] = 56
     model.restore(state)
-    assert model.maintain(trained.step, 0.1) and model.config.grid == 56
+    assert model.maintain(trained.step, 0.1, RAYS) and model.config.grid == 56
     assert (
         view(replace(trained, model=model)).rgb - view(trained).rgb
     ).square().mean().sqrt() < 0.04  # 28 dB
@@ -180,8 +182,8 @@ def test_refining_keeps_the_picture(trained):
 def test_a_cull_never_empties_the_grid_nor_overfills_it(small_scene, brief, monkeypatch):
     monkeypatch.setattr(diver, "MOST_VOXELS", 1)
     model = trainer_for(small_scene, grid=32).model
-    model.maintain(2, 0.04)
-    assert model.maintain(4, 0.1)
+    model.maintain(2, 0.04, RAYS)
+    assert model.maintain(4, 0.1, RAYS)
     assert len(model.grid) == 16**2
 
 
@@ -282,8 +284,7 @@ def test_smoothing_shrinks_as_pixels_outnumber_vertices(small_scene):
     start = model.features.detach().clone()
     for share in (0.5, 1, 10):
         model.features.data.copy_(start)
-        model.training_pixels = round(share * diver.FEW_PIXELS * len(start))
-        model.maintain(1, 0)
+        model.maintain(1, 0, RAYS._replace(pixels=round(share * diver.FEW_PIXELS * len(start))))
         moves.append(float((model.features.detach() - start).norm()))
     assert moves[0] > 0 and moves == pytest.approx([moves[0], moves[0], moves[0] / 10], rel=0.01)
 
