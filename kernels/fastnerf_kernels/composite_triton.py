@@ -12,14 +12,31 @@ def _multiply_within(start: tl.tensor, x: tl.tensor, next_start: tl.tensor, next
 
 
 @triton.jit
-def _add_within(start: tl.tensor, x: tl.tensor, next_start: tl.tensor, next_x: tl.tensor) -> tl.tuple:
-    return start | next_start, tl.where(next_start != 0, next_x, x + next_x)
+def _add_within(
+    start: tl.tensor,
+    a: tl.tensor,
+    b: tl.tensor,
+    c: tl.tensor,
+    d: tl.tensor,
+    e: tl.tensor,
+    next_start: tl.tensor,
+    next_a: tl.tensor,
+    next_b: tl.tensor,
+    next_c: tl.tensor,
+    next_d: tl.tensor,
+    next_e: tl.tensor,
+) -> tl.tuple:
+    new = next_start != 0
+    a, b, c = next_a + tl.where(new, 0.0, a), next_b + tl.where(new, 0.0, b), next_c + tl.where(new, 0.0, c)
+    return start | next_start, a, b, c, next_d + tl.where(new, 0.0, d), next_e + tl.where(new, 0.0, e)
 
 
 @triton.jit
-def running_sum(x: tl.tensor, start: tl.tensor) -> tl.tensor:
-    """Along a list of several rays' samples, beginning again wherever `start` is 1."""
-    return tl.associative_scan((start, x), 0, _add_within)[1]
+def running_sums(values: tl.tuple, start: tl.tensor) -> tl.tuple:
+    """Five of them, along a list of several rays' samples, beginning again wherever `start` is 1."""
+    return tl.associative_scan(
+        (start, values[0], values[1], values[2], values[3], values[4]), 0, _add_within
+    )[1:]
 
 
 @triton.jit

@@ -60,7 +60,8 @@ def ring(
     layer = 0
     encoded = 0  # where this layer's encoding starts, if it has one
     for row in tl.range(0, AT.colour, PIECE, num_stages=STAGES):
-        slab = tl.load(matrices_ptr + (row + tl.arange(0, PIECE))[:, None] * WIDTH + column[None, :])
+        slab_ptr = matrices_ptr + (row + tl.arange(0, PIECE))[:, None] * WIDTH + column[None, :]
+        slab = tl.load(slab_ptr, (row < AT.head) | (column[None, :] < RAW + RAW_WIDTH), other=0.0)
         if (row == matrix_row(layer + 1, AT)) & (layer < HEAD):
             left, right = halves(relu(total))
             h0, h1 = halves(left)

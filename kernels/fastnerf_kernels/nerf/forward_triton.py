@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastnerf_kernels.composite_triton import blend, running_sum
+from fastnerf_kernels.composite_triton import blend, running_sums
 from fastnerf_kernels.nerf.encoding_triton import load_vector, point_on_ray
 from fastnerf_kernels.nerf.field_torch import Field
 from fastnerf_kernels.nerf.field_triton import activate, column_of, network_arguments, raw_outputs
@@ -122,16 +122,21 @@ def render_kernel(
             start = (index == tl.gather(done, slot, 0)).to(tl.int32)
             weight, behind, lit = blend(tau, start, tl.gather(light, slot, 0), stop)
             last = used & (lane + 1 == tl.gather(ends, slot, 0))
+            colour = (
+                tl.sigmoid(column_of(raw, 0)),
+                tl.sigmoid(column_of(raw, 1)),
+                tl.sigmoid(column_of(raw, 2)),
+            )
+            sums = running_sums(
+                (weight * colour[0], weight * colour[1], weight * colour[2], weight * t, weight), start
+            )
             tl.debug_barrier()  # after the zeros, and last round's sums
             for channel in tl.static_range(3):
-                colour = tl.sigmoid(column_of(raw, channel))
-                tl.atomic_add(
-                    rgb_ptr + 3 * owner + channel, running_sum(weight * colour, start), last, "relaxed"
-                )
+                tl.atomic_add(rgb_ptr + 3 * owner + channel, sums[channel], last, "relaxed")
                 if saved_ptr is not None:
-                    tl.store(saved_ptr + channel * rays * length + sample, colour, used)
-            tl.atomic_add(depth_ptr + owner, running_sum(weight * t, start), last, "relaxed")
-            tl.atomic_add(opacity_ptr + owner, running_sum(weight, start), last, "relaxed")
+                    tl.store(saved_ptr + channel * rays * length + sample, colour[channel], used)
+            tl.atomic_add(depth_ptr + owner, sums[3], last, "relaxed")
+            tl.atomic_add(opacity_ptr + owner, sums[4], last, "relaxed")
             tl.atomic_max(reached_ptr + owner, index + 1, used & lit, "relaxed")
             if weights_ptr is not None:
                 tl.store(weights_ptr + sample, weight, used)

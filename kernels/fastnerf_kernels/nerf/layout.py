@@ -71,11 +71,12 @@ class Tiling(NamedTuple):
         (triton#11781).
         """
         hopper = hardware.properties(device)[0] == 90
-        return [(), (3, 64, 32, 3), (4, 128, 32, 4)] if hopper else [(), (0, 128, 32, 3)]
+        return [(), (3, 64, 32, 5), (4, 128, 32, 4)] if hopper else [(), (0, 64, 32, 4)]
 
     @staticmethod
     def of(numbers: tuple[int, ...], device: torch.device) -> "Tiling":
-        return Tiling(*numbers or (0, 64, 32 if hardware.properties(device)[0] == 90 else 16, 3))
+        default = (0, 64, 32, 5) if hardware.properties(device)[0] == 90 else (0, 64, 16, 4)
+        return Tiling(*numbers or default)
 
     def launch(self, samples: int, device: torch.device, keep: bool = False) -> tuple[int, dict[str, int]]:
         """The size of a persistent grid and its arguments. Registers hold 128 lanes a multiprocessor."""
