@@ -9,10 +9,10 @@ from fastnerf.config import Box, checked_box
 from fastnerf.core import files
 from fastnerf.core.crop import Crop
 from fastnerf.core.errors import UserError
+from fastnerf.runs.format import CROP
 from fastnerf.runs.run import Run
 
 log = logging.getLogger(__name__)
-FILE = "crop.json"
 Choice = Box | Literal["saved", "none"]
 
 
@@ -29,7 +29,7 @@ def cropped(run: Run, choice: Choice) -> Run:
 
 
 def saved(run: Run) -> Crop | None:
-    if run.folder is None or not (file := run.folder / FILE).exists():
+    if run.folder is None or not (file := run.folder / CROP).exists():
         return None
     try:
         return Crop(checked_box("box", json.loads(file.read_bytes())["box"]), run.space)
@@ -39,7 +39,7 @@ def saved(run: Run) -> Crop | None:
 
 def save(run: Run, crop: Crop | None) -> None:
     if run.folder and crop:
-        with files.atomic(run.folder / FILE) as partial:
+        with files.atomic(run.folder / CROP) as partial:
             partial.write_text(json.dumps({"box": crop.box}) + "\n")
     elif run.folder:
-        (run.folder / FILE).unlink(missing_ok=True)
+        (run.folder / CROP).unlink(missing_ok=True)

@@ -33,7 +33,7 @@ MANIFEST, CAMERAS, MODEL, RESUME = (
     "resume.safetensors",
 )
 LOG, PREVIEW, TENSORBOARD, POSED, LOCK = "metrics.jsonl", "preview.png", "tensorboard", "scene", ".lock"
-NEXT = ".next"  # see `successor`
+NEXT, CROP = ".next", "crop.json"  # see `successor`, and the viewer
 
 
 @dataclass(frozen=True)

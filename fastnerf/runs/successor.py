@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fastnerf.core.errors import UserError
-from fastnerf.runs.format import LOG, MODEL, NEXT, PREVIEW, RESUME, TENSORBOARD
+from fastnerf.runs.format import CROP, LOG, MODEL, NEXT, PREVIEW, RESUME, TENSORBOARD, read_manifest
 from fastnerf.runs.tensors import read_position
 
 
@@ -32,6 +32,10 @@ def promote(folder: Path) -> None:
     place = folder / NEXT
     if not _finished(place):
         return
+    with suppress(UserError, FileNotFoundError):
+        old, new = read_manifest(folder), read_manifest(place)
+        if old.scene != new.scene and old.images != new.images:
+            (folder / CROP).replace(folder / f"earlier-{CROP}")  # it would cut another scene
     for name in (MODEL, PREVIEW):  # the old model must never stand beside the new settings
         (folder / name).unlink(missing_ok=True)
     for path in sorted(place.iterdir(), key=lambda path: path.name == MODEL):

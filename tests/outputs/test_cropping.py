@@ -90,7 +90,7 @@ def test_the_saved_box_is_the_default_and_frames_carry_alpha(tmp_path):
     saved, whole, flat = (iio.imread(tmp_path / f"{name}.png") / 255 for name in ("saved", "whole", "flat"))
     assert 0 < saved[..., 3].sum() < 0.6 * whole[..., 3].sum() and saved[0, 0, 3] == 0
     assert np.abs(saved[..., :3] * saved[..., 3:] + 1 - saved[..., 3:] - flat).max() < 0.01
-    (tmp_path / cropping.FILE).write_text('{"box": [1, 2]}')
+    (tmp_path / cropping.CROP).write_text('{"box": [1, 2]}')
     with pytest.raises(UserError, match="damaged"):
         render(run, tmp_path / "a.png")
 

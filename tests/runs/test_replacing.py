@@ -58,6 +58,14 @@ def test_overwrite_with_resume_carries_on_only_the_run_asked_for(scene, other, r
     assert fastnerf.load(run).scene == other
 
 
+def test_a_saved_crop_stays_with_its_scene(scene, other, run):
+    (run / runs.CROP).write_text("box")
+    fastnerf.fit(scene, run, overwrite=True, steps=1, train_views=2, **FAST)
+    assert (run / runs.CROP).exists()
+    fastnerf.fit(other, run, overwrite=True, steps=1, **FAST)
+    assert not (run / runs.CROP).exists() and (run / f"earlier-{runs.CROP}").read_text() == "box"
+
+
 def test_an_extension_that_stops_keeps_the_finished_run(scene, run, interrupt):
     before = contents(run)
     interrupt(5)
