@@ -1,5 +1,7 @@
 """nerfacc's settings on our PyTorch path in mixed precision. It has none of nerfacc's code or kernels."""
 
+from dataclasses import replace
+
 import torch
 
 from fastnerf.models.base import Group, Pixels, Prediction
@@ -14,13 +16,16 @@ STEP, SAMPLES = 5e-3, 2**16
 class NerfaccRecipe(FastNerf):
     """Its smooth-L1 loss is half our squared error for colours in [0, 1], which Adam does not notice."""
 
-    plain = True
     size = None  # of the next batch, which follows the samples used
+
+    @classmethod
+    def resolve(cls, config, space):
+        return replace(super().resolve(config, space), follow_error=False, random_background=False)
 
     def __init__(self, config, space, backend):
         super().__init__(config, space, backend)
         self.network = Network(config, space, smooth=False, density_bias=0.1)
-        self.occupancy = Occupancy(space, 128 if backend.gpu else 16, backend)
+        self.occupancy = Occupancy(space, replace(self.recipe, grid=128 if backend.gpu else 16), backend)
         self.options = render_torch.Options(backend.dtype, stop=1e-4)
         self.occupancy.step.fill_(STEP)
         self.occupancy.grid.zero_()

@@ -89,7 +89,7 @@ def test_frame(measure, benchmark, scene, trained, contender, tiny):
     chunks = [rays._make(chunk) for chunk in zip(*(x.split(model.chunk_rays) for x in rays))]
     drawn = torch.cat([model.render(chunk).rgb for chunk in chunks])
     offline = under(trained.model, Backend(contender.device))
-    offline.plain = True  # fp32 features, no folded first layer, and no ray ends early
+    offline.recipe = replace(offline.recipe, stop=0)  # no ray ends early
     with torch.no_grad():
         parts = zip(*(x.split(offline.chunk_rays) for x in rays))
         exact = torch.cat([offline.predict(rays._make(x), x[0][:, 0]).passes[0].rgb for x in parts])

@@ -24,7 +24,6 @@ from fastnerf_kernels.nerf.render_torch import Options, Samples
 
 STOP = 1e-4  # transmittance at which a ray ends
 CUTOFF = 1e-6  # of the mean sample's gradient, below which one is lost in fp32's rounding
-GRID = 64
 
 
 class Rendering(NamedTuple):
@@ -56,8 +55,9 @@ class Renderer(nn.Module):
             Space(lower=corners[:3], upper=corners[3:]),
             backend.Backend(torch.device("cpu")),
         )
-        self.network = Network(self.config, self.space, smooth=True, density_bias=-1.0)
-        self.occupancy: Occupancy | None = Occupancy(self.space, GRID, self.backend)
+        model = FastNerf(self.config, self.space, self.backend)
+        self.network: Network = model.network
+        self.occupancy: Occupancy | None = model.occupancy
         self.bands: Tensor | None = None  # [pos_freqs] scales each frequency of the positions' encoding
         self._chosen: dict[torch.device, backend.Backend] = {}
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fastnerf.config import Config
 from fastnerf.core.backend import Backend
 from fastnerf.core.space import Rays, Space
+from fastnerf.models.recipe import Recipe
 
 
 class Pixels(NamedTuple):
@@ -42,7 +43,7 @@ class TrainingRays(NamedTuple):
     every: Callable[[int], Iterator[Rays]]  # chunks of rays, through every nth pixel of every nth row
 
 
-class Renderer(nn.Module, ABC):
+class Drawable(nn.Module, ABC):
     """A scene that can be drawn and saved."""
 
     chunk_rays = 32768  # the most rays that one call of `render` should get
@@ -68,11 +69,19 @@ class Renderer(nn.Module, ABC):
         return self.state_dict()
 
 
-class Model(Renderer):
+class Model(Drawable):
     """Built on the CPU from its settings alone, then moved to the backend's device."""
 
-    plain = False  # train as the papers do: on uniformly drawn rays, over the scene's own background
     scale_per_ray = 16.0  # the most that the loss is scaled by for fp16, over the rays in a batch
+
+    def __init__(self, config: Config, space: Space, backend: Backend, recipe: Recipe | None = None) -> None:
+        super().__init__(config, space, backend)
+        self.recipe = recipe or self.resolve(config, space)
+
+    @classmethod
+    @abstractmethod
+    def resolve(cls, config: Config, space: Space) -> Recipe:
+        """The recipe of a new run."""
 
     @classmethod
     @abstractmethod
@@ -90,10 +99,17 @@ class Model(Renderer):
         return [()]
 
     @classmethod
-    def stored(cls, config: Config, space: Space, backend: Backend, tensors: dict[str, Tensor]) -> Renderer:
+    def stored(
+        cls,
+        config: Config,
+        space: Space,
+        backend: Backend,
+        tensors: dict[str, Tensor],
+        recipe: Recipe | None = None,
+    ) -> Drawable:
         """The scene in a model file, on the backend's device."""
         with torch.random.fork_rng(devices=[]):
-            model = cls(config, space, backend)
+            model = cls(config, space, backend, recipe)
         model.restore(tensors)
         return model.to(backend.device)
 

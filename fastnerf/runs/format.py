@@ -19,6 +19,8 @@ from fastnerf.core.fields import converted
 from fastnerf.core.files import atomic
 from fastnerf.core.space import Space
 from fastnerf.core.version import VERSION
+from fastnerf.models.base import Model
+from fastnerf.models.recipe import Recipe
 from fastnerf.models.select import model_class
 from fastnerf.runs import check, identity
 from fastnerf.runs.run import Run
@@ -40,6 +42,7 @@ NEXT, CROP = ".next", "crop.json"  # see `successor`, and the viewer
 class Manifest:
     config: Config
     space: Space
+    recipe: Recipe
     scene: Path | None
     history: list[dict[str, Any]]
     images: dict[str, identity.Digests]
@@ -60,7 +63,9 @@ def load(folder: str | os.PathLike, device: str = "auto", precision: str = "auto
         raise UserError(f"{error} Repeating its fit with --resume writes it again.") from error
     chosen = check.checked(chosen, manifest.config, manifest.space, cameras.get("train"))
     with fitting(folder / MODEL):
-        model = model_class(manifest.config).stored(manifest.config, manifest.space, chosen, tensors)
+        model = model_class(manifest.config).stored(
+            manifest.config, manifest.space, chosen, tensors, manifest.recipe
+        )
     run = Run(model, cameras, manifest.scene, folder, position.step, position.seconds)
     run.history, run.images = manifest.history, manifest.images
     return run
@@ -123,6 +128,7 @@ def write_manifest(folder: Path, run: Run) -> None:
         "scene": scene and str(scene),
         "config": asdict(run.config),
         "space": asdict(run.space),
+        "recipe": asdict(run.model.recipe) if isinstance(run.model, Model) else {},  # an edit trains no more
         "history": run.history,
         "images": run.images,
     }
@@ -149,7 +155,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 def _migrated(content: dict[str, Any]) -> dict[str, Any]:
     if content["format"] == 1:
-        content |= {"history": [], "images": {}}
+        content |= {"recipe": {}, "history": [], "images": {}}
     return content
 
 
@@ -168,7 +174,9 @@ def _manifest(content: dict[str, Any], root: Path) -> Manifest:
         split: {name: converted("a digest", x, str) for name, x in digests.items()}
         for split, digests in content["images"].items()
     }
-    return Manifest(config, _space(content["space"]), root / scene if scene else None, history, images)
+    space = _space(content["space"])
+    recipe = model_class(config).resolve(config, space).with_values(content["recipe"])
+    return Manifest(config, space, recipe, root / scene if scene else None, history, images)
 
 
 def _space(stored: dict[str, Any]) -> Space:

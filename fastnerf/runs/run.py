@@ -14,14 +14,14 @@ from fastnerf.core.cameras import Cameras
 from fastnerf.core.crop import Crop
 from fastnerf.core.errors import UserError
 from fastnerf.core.space import Rays, Space, constant
-from fastnerf.models.base import Pixels, Renderer
+from fastnerf.models.base import Drawable, Pixels
 from fastnerf.scenes import Scene
 from fastnerf_kernels import frame_torch
 
 
 @dataclass(eq=False)
 class Run:
-    model: Renderer = field(repr=False)
+    model: Drawable = field(repr=False)
     cameras: dict[str, Cameras] = field(repr=False)  # by split, at the run's downscale
     scene: Path | None  # None for the built-in scene, or one in memory
     folder: Path | None

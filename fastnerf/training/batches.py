@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastnerf.core import distributed
 from fastnerf.core.space import Rays, constant
+from fastnerf.models.recipe import Recipe
 from fastnerf.scenes import Scene
 from fastnerf_kernels.loss_torch import Targets
 
@@ -29,16 +30,12 @@ class Batch(NamedTuple):
 
 
 class Batches:
-    """Picks square tiles of the training images, and then a pixel in each.
+    """Picks square tiles of the training images, and then a pixel in each."""
 
-    Unless `plain`, tiles with more error are picked more often, and the background is random behind images
-    with alpha, so that only empty space can explain a transparent pixel.
-    """
-
-    def __init__(self, scene: Scene, size: int, plain: bool, device: torch.device) -> None:
+    def __init__(self, scene: Scene, size: int, recipe: Recipe, device: torch.device) -> None:
         split = scene.splits["train"]
-        self.space, self.size, self.plain, self.device = scene.space, size, plain, device
-        self.random_background = not plain and scene.has_alpha
+        self.space, self.size, self.recipe, self.device = scene.space, size, recipe, device
+        self.random_background = recipe.random_background and scene.has_alpha
         self.cameras = split.cameras.to(device)
         pixels, mask = split.pixels()
         self.pixels, self.mask = pixels.to(device), None if mask is None else mask.to(device)
@@ -100,13 +97,13 @@ class Batches:
         return self.current[1]
 
     def reweigh(self, early: bool) -> None:
-        """Set the odds from the errors so far. Plain batches are uniform, once they are no longer `early`."""
-        if not self.plain:
+        """Set the odds from the errors so far. Every recipe follows them while it is `early`."""
+        if self.recipe.follow_error:
             distributed.average_([self.recent])
             errors, rays = (self.recent * distributed.size()).unbind(dim=1)
             self.error.lerp_(errors / rays.clamp(min=1), 1 - MEMORY**rays)
         self.recent.zero_()
-        follow_error = early or not self.plain
+        follow_error = early or self.recipe.follow_error
         odds = (self.error + 1e-12).sqrt() if follow_error else torch.ones_like(self.error)
         odds = odds + FLOOR * (odds * self.area).sum()
         torch.div(odds, (odds * self.area).sum(), out=self.odds)

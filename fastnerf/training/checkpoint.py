@@ -101,7 +101,9 @@ def repair(folder: Path, place: Path) -> None:
         if read_tensors(place / MODEL)[1] == read_position(place / RESUME):
             return
     manifest, (saved, position) = runs.read_manifest(place), read_tensors(place / RESUME)
-    model = model_class(manifest.config)(manifest.config, manifest.space, Backend(torch.device("cpu")))
+    model = model_class(manifest.config)(
+        manifest.config, manifest.space, Backend(torch.device("cpu")), manifest.recipe
+    )
     with runs.fitting(place / RESUME):
         model.restore(section(saved, "model"))
     tensors.write_tensors(place / MODEL, model.export(), position)

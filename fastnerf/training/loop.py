@@ -16,20 +16,17 @@ from fastnerf.training.cuda_graph import Graphed
 from fastnerf.training.optim import Optimizer
 from fastnerf_kernels.loss_torch import Record, pixel_loss
 
-EXPOSURE_RATE = 1e-2  # at a tenth of this, view dependence takes up the drift first
-
 
 class Trainer:
     def __init__(self, model: Model, scene: Scene) -> None:
         assert model.config.batch_rays, "call Model.complete first"
         self.model, self.config, device = model, model.config, model.backend.device
-        self.batches = Batches(scene, model.config.batch_rays, model.plain, device)
+        self.batches = Batches(scene, model.config.batch_rays, model.recipe, device)
         self.rays = TrainingRays(
             len(self.batches.pixels), partial(self.batches.all_rays, chunk=model.chunk_rays)
         )
-        # Each photo of a walk-around has its own log gain, so that exposure drift is not learnt as fog.
-        views = len(scene.splits["train"]) if scene.space.kind == "unbounded" else 0
-        self.exposure = nn.Parameter(torch.zeros(views, 3, device=device))
+        views = len(scene.splits["train"]) if model.recipe.exposure_rate else 0
+        self.exposure = nn.Parameter(torch.zeros(views, 3, device=device))  # log gains
         self.error = torch.zeros((), device=device)  # running mean squared error
         self.step, self.seconds, self.clock = 0, 0.0, Clock(model.backend)
         self.optimizer = self._optimizer()
@@ -95,6 +92,6 @@ class Trainer:
             self.optimizer.skipped += skipped
 
     def _optimizer(self) -> Optimizer:
-        exposure = [Group([self.exposure], EXPOSURE_RATE)] if len(self.exposure) else []
+        exposure = [Group([self.exposure], self.model.recipe.exposure_rate)] if len(self.exposure) else []
         scale = self.model.scale_per_ray * self.batches.size
         return Optimizer(self.model.tuned_groups() + exposure, self.model.backend, scale)

@@ -15,7 +15,7 @@ class Optimizer:
     def __init__(self, groups: list[Group], backend: Backend, fp16_scale: float = FP16_SCALE) -> None:
         self.groups = groups
         self.parameters = [parameter for group in groups for parameter in group.parameters]
-        self.peaks = torch.tensor([group.rate for group in groups], device=backend.device)
+        self.peaks = torch.tensor([float(group.rate) for group in groups], device=backend.device)
         self.rates = self.peaks.clone()
         self.max_scale = fp16_scale if backend.dtype == torch.float16 else 1.0
         slots = [

@@ -136,7 +136,7 @@ def build(folder: Path, start: Start, backend: Backend) -> tuple[Run, Trainer, S
     if (config.batch_rays or 0) % distributed.size():
         raise UserError(f"--batch-rays {config.batch_rays} must divide among {distributed.size()} processes.")
     torch.manual_seed(config.seed)
-    model = model_class(config)(config, space, backend)
+    model = model_class(config)(config, space, backend, save.manifest.recipe if save else None)
     model.begin(start.asked, int(scene.splits["train"].cameras.sizes.max()))
     trainer = (
         checkpoint.restore(save.folder, model, scene) if save else Trainer(model.to(backend.device), scene)

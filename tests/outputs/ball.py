@@ -9,7 +9,7 @@ from fastnerf.config import Config
 from fastnerf.core.backend import Backend
 from fastnerf.core.cameras import Cameras
 from fastnerf.core.space import Space
-from fastnerf.models.base import Model, Pixels
+from fastnerf.models.base import Drawable, Pixels
 from fastnerf.runs.run import Run
 
 KINDS = ("bounded", "forward", "unbounded")
@@ -26,10 +26,8 @@ def colour(points):
     return (0.5 + 0.4 * (points - CENTRE) / RADIUS).clamp(0, 1).float()
 
 
-class Field(Model):
+class Field(Drawable):
     """Density and colour as functions of the scene's coordinates, drawn by quadrature."""
-
-    complete = memory = predict = groups = rate = None
 
     def __init__(self, space, field, samples):
         super().__init__(Config(), space, Backend(torch.device("cpu")))

@@ -11,7 +11,7 @@ import fastnerf
 from fastnerf.core.backend import Backend
 from fastnerf.core.cameras import Lens
 from fastnerf.core.space import Space
-from fastnerf.runs.format import section
+from fastnerf.runs.tensors import section
 from fastnerf.scenes import Split
 from fastnerf.training.loop import Trainer
 from fastnerf_kernels import hardware

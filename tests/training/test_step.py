@@ -10,12 +10,14 @@ from fastnerf import load_scene
 from fastnerf.config import Config
 from fastnerf.core.backend import Backend
 from fastnerf.core.space import Space
+from fastnerf.models.recipe import Recipe
 from fastnerf.models.select import model_class
 from fastnerf.training.batches import Batches
 from fastnerf.training.loop import Trainer
 from fastnerf_kernels import loss_torch
 
 CPU = Backend(torch.device("cpu"))
+RECIPE = Recipe(rate=1, stop=0)
 
 
 def trainer(scene, backend=CPU, **settings):
@@ -58,7 +60,7 @@ def test_a_batch_that_misses_the_box_has_no_gradient(scene):
 
 def test_a_batch_holds_the_pixels_that_its_rays_pass_through(scene):
     scene = load_scene(scene)
-    split, batch = scene.splits["train"], Batches(scene, 20, False, CPU.device).draw()
+    split, batch = scene.splits["train"], Batches(scene, 20, RECIPE, CPU.device).draw()
     for direction, rgb, background, _, _, view, _ in zip(batch.rays.directions, *batch.targets):
         x, y, _ = direction.double() @ split.cameras.poses[view, :, :3]
         fx, fy, cx, cy = split.cameras.intrinsics[view]
@@ -70,7 +72,7 @@ def test_a_batch_holds_the_pixels_that_its_rays_pass_through(scene):
 
 @pytest.mark.parametrize("plain", [False, True])
 def test_rays_go_where_the_error_is_and_the_reported_error_stays_fair(scene, plain):
-    batches = Batches(load_scene(scene), 4096, plain, CPU.device)
+    batches = Batches(load_scene(scene), 4096, replace(RECIPE, follow_error=not plain), CPU.device)
     for _ in range(8):
         targets, reported = batches.draw().targets, torch.zeros(())
         loss_torch.note(
@@ -84,14 +86,14 @@ def test_rays_go_where_the_error_is_and_the_reported_error_stays_fair(scene, pla
 
 def test_a_steps_batch_follows_from_the_seed_and_step_alone(scene):
     def drawn(*steps):
-        batches = Batches(load_scene(scene), 20, False, CPU.device)
+        batches = Batches(load_scene(scene), 20, RECIPE, CPU.device)
         return [[x.clone() for x in batches.of_step(step, torch.manual_seed).tensors()] for step in steps]
 
     run = drawn(*range(18))
     torch.testing.assert_close(drawn(5, 17), [run[5], run[17]])
     assert len({float(batch[1].sum()) for batch in run}) == 18
     assert [(x.shape, x.dtype) for x in run[0]] == [
-        (x.shape, x.dtype) for x in Batches(load_scene(scene), 20, False, CPU.device).draw().tensors()
+        (x.shape, x.dtype) for x in Batches(load_scene(scene), 20, RECIPE, CPU.device).draw().tensors()
     ]
 
 

@@ -20,43 +20,33 @@ from fastnerf.models.diver.grid import Grid
 from fastnerf.models.diver.networks import Decoder, Generator
 from fastnerf.models.diver.part import Part, compact, unpack
 from fastnerf.models.diver.stored import StoredDiver, chunk_rays
+from fastnerf.models.recipe import Recipe
 from fastnerf_kernels.diver import pack_torch, voxels_torch
 from fastnerf_kernels.diver.decoder_torch import FEATURES
 from fastnerf_kernels.diver.traverse_torch import traverse
 
 log = logging.getLogger(__name__)
-VISIBLE = 0.01  # a cull keeps the voxels that have had more weight than this on some ray
-SPARSITY = 1e-5
 FOG = 0.01  # optical depth of each hit in a new field
 SETTLING = 100  # steps before a stage's weights count toward a cull; after 32, a glass pane lost its top
 # Per square of a grid's side: the rays that a cull must have seen, and the most voxels that it may leave.
 WITNESSES, MOST_VOXELS = 24, 64
-
-# The fast recipe. Its rates and smoothing were chosen on Lego's validation views.
-FEATURE_RATE, GENERATOR_RATE, DECODER_RATE = 0.1, 1e-3, 5e-3
-WARM_UP, HOLD, FLOOR = 20, 0.3, 0.02  # steps in each stage; share of the budget; share of the peak rate
-STOP = 1e-3  # share of its light at which a training ray ends
-# Every few steps each vertex moves toward its neighbours' mean, by this share times that of the rate. As the
-# implicit MLP does, it ties down the features that few rays constrain. With more training pixels for each
-# vertex than FEW_PIXELS it would only blur, so it shrinks in proportion.
-SMOOTHING, SMOOTHING_STEPS, FEW_PIXELS = 0.1, 8, 5
+SMOOTHING_STEPS = 8
 GROWTH = 1.25  # the least by which a longer budget refines the grid; then half of that budget remains
-TANH_RANGE = 4.0  # at these rates features outgrow ±1
 
 
 class Diver(Model):
     """Trains one grid."""
 
     scale_per_ray = 512.0  # at NeRF's scale, the sparsity term's gradient would round to zero in fp16
+    recipe: recipes.DiverRecipe
     features: nn.Parameter | None  # [P, FEATURES] before any tanh; None while the generator makes them
     generator: Generator | None
     voxels: Tensor  # the grid's positions, as a buffer
     peaks: Tensor  # [V] each voxel's largest weight since the step `watched`
 
-    def __init__(self, config: Config, space: Space, backend: Backend) -> None:
-        super().__init__(config, space, backend)
-        self.plain = config.recipe == "paper"
-        self.range = 1.0 if self.plain or not config.quantize else TANH_RANGE
+    def __init__(self, config: Config, space: Space, backend: Backend, recipe: Recipe | None = None) -> None:
+        super().__init__(config, space, backend, recipe)
+        self.range = self.recipe.tanh_range if config.quantize else 1.0
         self.chunk_rays = chunk_rays(backend)
         assert config.grid, "call Diver.complete first"
         # The final grid's side that the present voxels are cut for, and the most that a longer budget gives.
@@ -65,6 +55,10 @@ class Diver(Model):
         self.stage, self.began, self.watched = 0, 0, -1  # the stage's index and first step; -1 is not yet
         self._parts: list[Part] | None = None
         self._start(self._grid(torch.ones(self._shape()).nonzero()))
+
+    @classmethod
+    def resolve(cls, config: Config, space: Space) -> recipes.DiverRecipe:
+        return recipes.recipe(config)
 
     @classmethod
     def complete(cls, config: Config, space: Space, backend: Backend, image_size: int) -> Config:
@@ -99,7 +93,12 @@ class Diver(Model):
 
     @classmethod
     def stored(
-        cls, config: Config, space: Space, backend: Backend, tensors: dict[str, Tensor]
+        cls,
+        config: Config,
+        space: Space,
+        backend: Backend,
+        tensors: dict[str, Tensor],
+        recipe: Recipe | None = None,
     ) -> StoredDiver:
         return StoredDiver(config, space, backend, unpack(tensors, backend))
 
@@ -129,26 +128,27 @@ class Diver(Model):
     def predict(self, rays: Rays, jitter: Tensor) -> Prediction:
         sums = self._march(self._features(rays), rays, jitter)
         distributed.maximum_(self.peaks)
-        return Prediction([Pixels(sums.rgb, sums.depth, sums.opacity)], SPARSITY * sums.sparsity)
+        return Prediction([Pixels(sums.rgb, sums.depth, sums.opacity)], self.recipe.sparsity * sums.sparsity)
 
     def groups(self) -> list[Group]:
-        if self.plain:
-            return [Group(list(self.parameters()), 5e-4 if self.stage else 1e-3)]
+        recipe = self.recipe
+        if not recipe.muon:
+            return [Group(list(self.parameters()), recipe.rate * (1 if self.stage else 2))]
         matrices = [x for x in self.decoder.parameters() if x.dim() == 2 and len(x) > 3]  # not the heads
         others = [x for x in self.decoder.parameters() if not any(x is matrix for matrix in matrices)]
         source = self.generator.parameters() if self.generator else self.parameters(recurse=False)
-        rate = GENERATOR_RATE if self.generator else FEATURE_RATE
+        rate = recipe.generator_rate if self.generator else recipe.feature_rate
         return [
             # A vertex's gradient is a mean over rays that nearly all miss it, and would drown in 1e-8.
             Group(list(source), rate, betas=(0.9, 0.99), eps=1e-15),
-            Group(matrices, DECODER_RATE, "muon", betas=(0.95, 0.99)),
-            Group(others, DECODER_RATE, betas=(0.9, 0.99), eps=1e-15),
+            Group(matrices, recipe.rate, "muon", betas=(0.95, 0.99)),
+            Group(others, recipe.rate, betas=(0.9, 0.99), eps=1e-15),
         ]
 
     def rate(self, step: int, progress: float) -> float:
-        if self.plain:
-            return 1
-        return min(1, (step - self.began + 1) / WARM_UP) * min(1, max(FLOOR, (1 - progress) / (1 - HOLD)))
+        warm_up, hold, floor = self.recipe.warm_up, self.recipe.hold, self.recipe.floor
+        rising, falling = (step - self.began + 1) / max(warm_up, 1), (1 - progress) / max(1 - hold, 1e-9)
+        return min(1, rising) * min(1, max(floor, falling))
 
     @torch.no_grad()
     def maintain(self, step: int, progress: float, training: TrainingRays) -> bool:
@@ -167,15 +167,15 @@ class Diver(Model):
             log.warning(
                 "The budget ran out on a grid of %d, short of %d.", max(self._shape()), self.config.grid
             )
-        if self.watched >= 0 and progress >= end and (self.plain or seen >= self._witnesses()):
-            if self.plain:
+        if self.watched >= 0 and progress >= end and (self.recipe.survey or seen >= self._witnesses()):
+            if self.recipe.survey:
                 self._survey(step, training)
             self._cull(step, advance=progress < 1)
             return True
-        if self.features is not None and not self.plain and step % SMOOTHING_STEPS == 1:
+        if self.features is not None and self.recipe.smoothing and step % SMOOTHING_STEPS == 1:
             around = F.embedding_bag(self.grid.neighbours, self.features.detach(), mode="mean")
-            need = min(1, FEW_PIXELS * len(self.features) / training.pixels)
-            self.features.lerp_(around, SMOOTHING * need * self.rate(step, progress))
+            need = min(1, self.recipe.few_pixels * len(self.features) / training.pixels)
+            self.features.lerp_(around, self.recipe.smoothing * need * self.rate(step, progress))
         return False
 
     def export(self) -> dict[str, Tensor]:
@@ -260,10 +260,9 @@ class Diver(Model):
             self.backend.op(pack_torch.pack)(*self.decoder.layers(), self.range),
             *rays,
             dtype=self.backend.dtype,
-            stop=-1 if self.plain else STOP,
+            stop=self.recipe.stop or -1,
             jitter=jitter if self.config.integrator == "random" else None,
-            # At fast rates, pulling empty voxels up to zero makes them flicker, and so survive the culls.
-            rectified=not self.plain,
+            rectified=self.recipe.rectified,
         )
         return self.backend.op(voxels_torch.march)(query, self.peaks)
 
@@ -286,7 +285,7 @@ class Diver(Model):
         self.side, self.began, self.watched = self.config.grid, step, -1
         # No voxel is dropped for being faint: the peaks are not complete.
         grid = old.split(
-            _visible(1 + self.peaks, MOST_VOXELS * self.side**2 // factor**3), factor, self._shape()
+            _visible(1 + self.peaks, 0, MOST_VOXELS * self.side**2 // factor**3), factor, self._shape()
         )
         self._adopt(grid, None if self.features is None else grid.inherit(old, self.features, factor))
         self.decoder.thin(float(factor))
@@ -301,7 +300,9 @@ class Diver(Model):
         peaks = old.around(self.peaks, "amax") if factor > 1 and following.coarseness > 1 else self.peaks
         self.stage, self.began, self.watched = self.stage + advance, step, -1
         grid = old.split(
-            _visible(peaks, MOST_VOXELS * max(self._shape()) ** 2 // factor**3), factor, self._shape()
+            _visible(peaks, self.recipe.visible, MOST_VOXELS * max(self._shape()) ** 2 // factor**3),
+            factor,
+            self._shape(),
         )
         if afresh:
             with torch.random.fork_rng(devices=[]):
@@ -315,9 +316,9 @@ class Diver(Model):
             self.decoder.thin(factor)
 
 
-def _visible(peaks: Tensor, most: int) -> Tensor:  # [V] -> [V] bool
+def _visible(peaks: Tensor, least: float, most: int) -> Tensor:  # [V] -> [V] bool
     """The voxels to keep: never none, and never more than `most`."""
-    kept = peaks > VISIBLE
+    kept = peaks > least
     if not kept.any():
         kept = ~kept
     if kept.sum() > most:

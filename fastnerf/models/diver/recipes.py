@@ -1,10 +1,56 @@
-"""The stages of each recipe, and the grids that they run on. Every stage ends with a cull."""
+"""DIVeR's two recipes, their stages, and the grids that they run on. Every stage ends with a cull."""
 
 import math
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from fastnerf.config import Config
 from fastnerf.core.space import Space
+from fastnerf.models.recipe import Recipe
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiverRecipe(Recipe):
+    """Defaults are the fast recipe's. Its rates and smoothing were chosen on Lego's validation views."""
+
+    rate: float = 5e-3  # the decoder's
+    stop: float = 1e-3
+    feature_rate: float = 0.1
+    generator_rate: float = 1e-3
+    muon: bool = True  # for the decoder's matrices; otherwise plain Adam trains everything at `rate`
+    # The rate rises over `warm_up` steps in each stage, holds for part of the budget, and falls to `floor`.
+    warm_up: int = 20
+    hold: float = 0.3
+    floor: float = 0.02
+    sparsity: float = 1e-5  # the penalty's weight
+    # It spares negative density. At fast rates, pulling that up makes voxels flicker through the culls.
+    rectified: bool = True
+    # Every few steps each vertex moves toward its neighbours' mean, by this share times that of the rate. As
+    # the implicit MLP does, it ties down the features that few rays constrain. With more training pixels for
+    # each vertex than `few_pixels` it would only blur, so it shrinks in proportion.
+    smoothing: float = 0.1
+    few_pixels: float = 5
+    tanh_range: float = 4.0  # of quantised features, which outgrow ±1 at fast rates
+    visible: float = 0.01  # a cull keeps the voxels that have had more weight than this on some ray
+    survey: bool = False  # its evidence is the training rays anew, and not those of recent steps
+
+
+def recipe(config: Config) -> DiverRecipe:
+    if config.recipe == "fast":
+        return DiverRecipe()
+    return DiverRecipe(
+        rate=5e-4,
+        stop=0,
+        follow_error=False,
+        random_background=False,
+        muon=False,
+        warm_up=1,
+        floor=1,
+        rectified=False,
+        smoothing=0,
+        tanh_range=1,
+        survey=True,
+    )
 
 
 class Stage(NamedTuple):

@@ -6,11 +6,11 @@ from torch import Tensor
 from fastnerf.config import Config
 from fastnerf.core.backend import Backend
 from fastnerf.core.space import Rays, Space
-from fastnerf.models.base import Pixels, Renderer
+from fastnerf.models.base import Drawable, Pixels
 from fastnerf.models.diver.part import Part, draw, draw_between, pack
 
 
-class StoredDiver(Renderer):
+class StoredDiver(Drawable):
     def __init__(self, config: Config, space: Space, backend: Backend, parts: list[Part]) -> None:
         super().__init__(config, space, backend)
         self.parts, self.chunk_rays = parts, chunk_rays(backend)

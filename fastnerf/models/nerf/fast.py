@@ -1,8 +1,6 @@
-"""`--recipe fast`: one network, sampled only in occupied cells, with a smooth density and Muon.
+"""`--recipe fast`: one network, sampled only in occupied cells, with a smooth density and Muon."""
 
-docs/performance.md has the comparisons behind the constants.
-"""
-
+import math
 from dataclasses import replace
 
 import torch
@@ -13,30 +11,32 @@ from fastnerf.config import Config
 from fastnerf.core.backend import Backend
 from fastnerf.core.space import Rays, Space
 from fastnerf.models.base import Group, Model, Pixels, Prediction, TrainingRays
+from fastnerf.models.nerf import recipes
 from fastnerf.models.nerf.network import Network, density_noise, step_memory
 from fastnerf.models.nerf.occupancy import LENGTH, Occupancy
 from fastnerf.models.nerf.sampling import between
+from fastnerf.models.recipe import Recipe
 from fastnerf_kernels.nerf import field_torch, layout, penalty_torch, render_torch
-
-RATE = 6e-3
-STOP = 5e-3  # transmittance at which a ray ends
-CUTOFF = 0.1  # of the mean sample's gradient, below which one is dropped
-MOST = 64  # samples a ray that the budget grows to
-DISTORTION, NEARNESS = 3e-3, 3e-3  # weights of the penalties on photographs' geometry
 
 
 class FastNerf(Model):
+    recipe: recipes.FastRecipe
     strengths: Tensor  # of the two penalties
     blur: Tensor  # of view directions
 
-    def __init__(self, config: Config, space: Space, backend: Backend) -> None:
-        super().__init__(config, space, backend)
-        self.network = Network(config, space, smooth=True, density_bias=-1.0)
-        self.occupancy = Occupancy(space, 128 if backend.gpu else 64, backend)
+    def __init__(self, config: Config, space: Space, backend: Backend, recipe: Recipe | None = None) -> None:
+        super().__init__(config, space, backend, recipe)
+        self.network = Network(config, space, smooth=True, density_bias=math.log(self.recipe.first_density))
+        self.occupancy = Occupancy(space, self.recipe, backend)
         self.register_buffer("strengths", torch.zeros(2), persistent=False)
         self.register_buffer("blur", torch.zeros(()), persistent=False)
         self.chunk_rays = 131072 if backend.gpu else 4096
-        self.options = render_torch.Options(backend.dtype, STOP, CUTOFF, MOST, False, backend.tiling)
+        limits = self.recipe.stop, self.recipe.cutoff, self.recipe.most_samples
+        self.options = render_torch.Options(backend.dtype, *limits, False, backend.tiling)
+
+    @classmethod
+    def resolve(cls, config: Config, space: Space) -> recipes.FastRecipe:
+        return recipes.fast(config, space)
 
     @classmethod
     def complete(cls, config: Config, space: Space, backend: Backend, image_size: int) -> Config:
@@ -58,15 +58,15 @@ class FastNerf(Model):
 
     def predict(self, rays: Rays, jitter: Tensor) -> Prediction:
         samples = self.occupancy.march(rays, jitter)
-        if self.space.kind == "unbounded" and self.training:
+        if self.recipe.view_blur and self.training:
             # Blurred until the geometry has formed: colour by direction can paint a far wall at any depth.
             views = rays.views.addcmul(self.blur, torch.randn_like(rays.views))
             samples = samples._replace(views=F.normalize(views, dim=1))
         if self.training:
-            samples = samples._replace(noise=density_noise(self.space, samples.t))
+            samples = samples._replace(noise=density_noise(self.recipe.density_noise, samples.t))
         *pixels, weights = self._render(samples, weights=True)
         self.occupancy.observe(rays, samples.t, weights, jitter)
-        if self.space.kind == "bounded":
+        if not (self.recipe.distortion or self.recipe.nearness):
             return Prediction([Pixels(*pixels)])
         near, penalty = self.space.near * self.space.scale, self.backend.op(penalty_torch.penalty)
         total = penalty(weights, samples.t, samples.delta[:, 0], rays.directions, near, self.strengths)
@@ -88,28 +88,30 @@ class FastNerf(Model):
         matrices = [weight for weight in self.network.weights.values() if weight.shape[1] > 4]
         heads = [weight for weight in self.network.weights.values() if weight.shape[1] <= 4]
         return [
-            Group(matrices, RATE, "muon", betas=(0.9, 0.99), eps=1e-15),
-            Group([*heads, *self.network.biases.values()], RATE, betas=(0.9, 0.99), eps=1e-15),
+            Group(matrices, self.recipe.rate, "muon", betas=(0.9, 0.99), eps=1e-15),
+            Group([*heads, *self.network.biases.values()], self.recipe.rate, betas=(0.9, 0.99), eps=1e-15),
         ]
 
     def rate(self, step: int, progress: float) -> float:
-        # Falling as 1 / √step keeps the weights of a long run from wandering out of fp16's range.
-        return min((step + 1) / 20, 1, (1000 / (step + 1)) ** 0.5) * min(1, (1 - progress) / 0.7)
+        warm_up, steady, fall = self.recipe.warm_up, self.recipe.steady, self.recipe.fall
+        rising, falling = (step + 1) / max(warm_up, 1), (steady / (step + 1)) ** 0.5
+        return min(rising, 1, falling) * min(1, (1 - progress) / max(fall, 1e-9))
 
     @torch.no_grad()
     def maintain(self, step: int, progress: float, training: TrainingRays) -> bool:
         if progress >= 1:
             self.occupancy.finish(self.network.field())
             return False
-        if self.space.kind != "bounded":
+        recipe = self.recipe
+        if recipe.distortion or recipe.nearness or recipe.view_blur:
             # Distortion waits for the geometry to form, or it would pull everything onto the cameras.
             formed = min(max(2 * (progress - 0.1), 0), 1)
-            self.strengths[0].fill_(DISTORTION * formed)
-            self.strengths[1].fill_(NEARNESS * (1 - 0.8 * formed) * (self.space.kind == "unbounded"))
-            self.blur.fill_(max(2 - 4 * formed, 0))
-        # More rays are worth more than finer steps at first, and less as the picture sharpens.
-        rays = step * (self.config.batch_rays or 0)
-        self.occupancy.maintain(step, self.network.field, min(8 * max(rays / 2_000_000, 1) ** 0.4, MOST))
+            self.strengths[0].fill_(recipe.distortion * formed)
+            self.strengths[1].fill_(recipe.nearness * (1 - 0.8 * formed))
+            self.blur.fill_(recipe.view_blur * max(1 - 2 * formed, 0))
+        self.occupancy.maintain(
+            step, self.network.field, recipe.samples(step * (self.config.batch_rays or 0))
+        )
         if progress < 0.5 and step % 8 == 0:
             self.occupancy.forget()
         return False

@@ -45,9 +45,8 @@ class Network(nn.Module):
         return Field(weights, biases, self.smooth, self.radius)
 
 
-def density_noise(space: Space, t: Tensor) -> Tensor | None:
-    """The paper trains forward-facing photographs with unit noise on the raw density."""
-    return torch.randn_like(t) if space.kind == "forward" else None
+def density_noise(deviation: float, t: Tensor) -> Tensor | None:
+    return torch.empty_like(t).normal_(std=deviation) if deviation else None
 
 
 def step_memory(samples: int, backend: Backend) -> int:

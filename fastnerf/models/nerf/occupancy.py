@@ -10,14 +10,13 @@ from torch import Tensor, nn
 from fastnerf.core import distributed
 from fastnerf.core.backend import Backend
 from fastnerf.core.space import Rays, Space
+from fastnerf.models.nerf.recipes import FastRecipe
 from fastnerf_kernels.nerf import occupancy_torch
 from fastnerf_kernels.nerf.field_torch import Field
 from fastnerf_kernels.nerf.render_torch import Options, Samples
 
 LENGTH = 1024  # most samples a ray; the shortest step crosses the box's diagonal in as many
 FIRST_LENGTH = 16  # likewise for the first, longest step
-THRESHOLD = 0.02  # optical depth across a cell, below which it is empty
-DECAY = 0.6  # of a cell's value at each probe; an opaque cell outlasts seven probes that miss its content
 ENOUGH_RAYS = 24  # per square of the grid's side, to tell which cells none stops in
 
 
@@ -37,18 +36,19 @@ class Occupancy(nn.Module):
     box: Tensor
     step: Tensor
 
-    def __init__(self, space: Space, size: int, backend: Backend) -> None:
+    def __init__(self, space: Space, recipe: FastRecipe, backend: Backend) -> None:
         super().__init__()
-        self.space, self.backend, self.diagonal = space, backend, math.dist(space.lower, space.upper)
+        self.space, self.recipe, self.backend = space, recipe, backend
+        self.diagonal = math.dist(space.lower, space.upper)
         self.register_buffer("box", torch.tensor([space.lower, space.upper]).float(), persistent=False)
         self.register_buffer("step", torch.tensor(self.diagonal / FIRST_LENGTH))
         self.register_buffer("rays", torch.tensor(0))
         self.register_buffer("spent", torch.tensor([0, 0]))
-        self.reset(size)
+        self.reset(recipe.grid)
 
     def reset(self, size: int) -> None:
         """Make every cell occupied, until its first probe."""
-        self.register_buffer("grid", self.box.new_full((size,) * 3, 1.1 * THRESHOLD))
+        self.register_buffer("grid", self.box.new_full((size,) * 3, 1.1 * self.recipe.threshold))
         self.register_buffer("occupied", self.grid > 0)
         self.register_buffer("stopped", torch.zeros_like(self.grid))
         self.register_buffer("tight", None)
@@ -121,10 +121,10 @@ class Occupancy(nn.Module):
         )
         jitter = torch.rand(len(cells), 3, device=self.box.device)
         refresh_ = self.backend.op(occupancy_torch.refresh_)
-        refresh_(self.grid, cells, jitter, field, self.box, self.width, DECAY, self.options)
+        refresh_(self.grid, cells, jitter, field, self.box, self.width, self.recipe.decay, self.options)
         distributed.maximum_(self.grid)
         # Half the mean is below some cell, so the grid never empties.
-        torch.ge(self.grid, (self.grid.mean() / 2).clamp(max=THRESHOLD), out=self.occupied)
+        torch.ge(self.grid, (self.grid.mean() / 2).clamp(max=self.recipe.threshold), out=self.occupied)
 
     def adapt(self, budget: float) -> None:
         """Move the step toward the one that spends `budget` samples a ray."""
@@ -145,25 +145,25 @@ class Occupancy(nn.Module):
     def finish(self, field: Field) -> None:
         """Drop cells that no ray has stopped in or beside since `forget`.
 
-        Training never constrained the field there, and new views would see it as floaters. The distance
-        behind photographs stays, since a guess there looks better than a hole.
+        Training never constrained the field there, and new views would see it as floaters.
         """
         size = len(self.grid)
         near = F.max_pool3d(distributed.maximum_(self.stopped)[None], 3, stride=1, padding=1)[0] > 0
         enough = self.rays * distributed.size() >= ENOUGH_RAYS * size**2 and near.any()
-        if enough and self.space.kind != "forward":
-            inner = (slice(size // 8, size - size // 8) if self.space.radius else slice(None),) * 3
+        if enough and self.recipe.culled:
+            margin = round(size * max(1 - self.recipe.culled, 0) / 2)
+            inner = (slice(margin, size - margin),) * 3
             self.occupied[inner] &= near[inner]
             # After training on a shorter step, parts may be thinner than the probes are apart.
-            if self.space.kind == "bounded" and not self.backend.gpu and self.step > self.width / 6:
+            if self.recipe.tighten and self.step > self.width / 6:
                 self.tighten(field)
 
     def tighten(self, field: Field) -> None:
-        """Halve the cells and drop the empty halves. A CPU's coarse grid then renders 1.5 times as fast."""
+        """Halve the cells and drop the empty halves. A coarse grid then renders 1.5 times as fast."""
         grid = F.interpolate(self.occupied[None, None].float(), scale_factor=2)[0, 0]
         cells, refresh_ = grid.flatten().nonzero()[:, 0].int(), self.backend.op(occupancy_torch.refresh_)
         grid.zero_()
         for probe in grid.new_tensor([[1, 1, 1], [3, 3, 1], [3, 1, 3], [1, 3, 3]]) / 4:
             refresh_(grid, cells, probe.expand(len(cells), 3), field, self.box, self.width, 1.0, self.options)
-        if (grid > THRESHOLD).any():
-            self.tight = grid > THRESHOLD
+        if (grid > self.recipe.threshold).any():
+            self.tight = grid > self.recipe.threshold

@@ -10,24 +10,28 @@ from fastnerf.config import Config
 from fastnerf.core.backend import Backend
 from fastnerf.core.space import INNER, Rays, Space
 from fastnerf.models.base import Group, Model, Pixels, Prediction
+from fastnerf.models.nerf import recipes
 from fastnerf.models.nerf.network import Network, density_noise, step_memory
 from fastnerf.models.nerf.sampling import between, resample, stratify
+from fastnerf.models.recipe import Recipe
 from fastnerf_kernels.nerf import field_torch, layout, render_torch
 from fastnerf_kernels.nerf.occupancy_torch import distance
 
-# Both drop only what fp32 sums would mostly round away: trained Lego's gradients still match nerf-pytorch's.
-STOP, CUTOFF = 1e-7, 3e-6
-DENSITY_BIAS = 0.5
-
 
 class PaperNerf(Model):
-    plain = True
+    recipe: recipes.NerfRecipe
 
-    def __init__(self, config: Config, space: Space, backend: Backend) -> None:
-        super().__init__(config, space, backend)
+    def __init__(self, config: Config, space: Space, backend: Backend, recipe: Recipe | None = None) -> None:
+        super().__init__(config, space, backend, recipe)
         count = 2 if config.fine_samples else 1
-        self.networks = nn.ModuleList(Network(config, space, False, DENSITY_BIAS) for _ in range(count))
+        self.networks = nn.ModuleList(
+            Network(config, space, False, self.recipe.first_density) for _ in range(count)
+        )
         self.chunk_rays = (2**23 if backend.gpu else 2**19) // (config.coarse_samples + config.fine_samples)
+
+    @classmethod
+    def resolve(cls, config: Config, space: Space) -> recipes.NerfRecipe:
+        return recipes.paper(space)
 
     @classmethod
     def complete(cls, config: Config, space: Space, backend: Backend, image_size: int) -> Config:
@@ -79,7 +83,7 @@ class PaperNerf(Model):
         return field_torch.density(field, field_torch.contract(points, field.radius), self.backend.dtype)
 
     def groups(self) -> list[Group]:
-        return [Group(list(self.parameters()), 5e-4, eps=1e-7)]
+        return [Group(list(self.parameters()), self.recipe.rate, eps=1e-7)]
 
     def rate(self, step: int, progress: float) -> float:
         return 0.1**progress
@@ -107,10 +111,12 @@ class PaperNerf(Model):
     ) -> render_torch.Rendered:
         delta = F.pad(t.diff(dim=1), (0, 1), value=1e10) * rays.directions.norm(dim=1, keepdim=True)
         count = torch.full((len(t),), t.shape[1], dtype=torch.int32, device=t.device)
-        noise = density_noise(self.space, t) if random else None
+        noise = density_noise(self.recipe.density_noise, t) if random else None
         samples = render_torch.Samples(*rays, t, delta, count, noise)
         samples = between(samples, *span) if span else samples
         render = self.backend.op(render_torch.render)
         weights = index + 1 < len(self.networks)
-        options = render_torch.Options(self.backend.dtype, STOP, CUTOFF, None, weights, self.backend.tiling)
+        options = render_torch.Options(
+            self.backend.dtype, self.recipe.stop, self.recipe.cutoff, None, weights, self.backend.tiling
+        )
         return render(self._network(index).field(), samples, options)

@@ -284,7 +284,7 @@ def test_smoothing_shrinks_as_pixels_outnumber_vertices(small_scene):
     start = model.features.detach().clone()
     for share in (0.5, 1, 10):
         model.features.data.copy_(start)
-        model.maintain(1, 0, RAYS._replace(pixels=round(share * diver.FEW_PIXELS * len(start))))
+        model.maintain(1, 0, RAYS._replace(pixels=round(share * model.recipe.few_pixels * len(start))))
         moves.append(float((model.features.detach() - start).norm()))
     assert moves[0] > 0 and moves == pytest.approx([moves[0], moves[0], moves[0] / 10], rel=0.01)
 

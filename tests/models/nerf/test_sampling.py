@@ -1,10 +1,14 @@
 """Where samples go: the paper's stratified and inverse-CDF sampling, and marching through the grid."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
+from fastnerf.config import Config
 from fastnerf.core.backend import Backend
 from fastnerf.core.space import Space
+from fastnerf.models.nerf import recipes
 from fastnerf.models.nerf.occupancy import Occupancy
 from fastnerf.models.nerf.sampling import resample, stratify
 from fastnerf_kernels.nerf import field_torch, occupancy_torch, penalty_torch
@@ -15,6 +19,10 @@ from tests.tolerance import assert_close
 
 CPU = Backend(torch.device("cpu"))
 BOX = torch.tensor([[-3.0, -2, -3], [3, 3, 2.5]])
+
+
+def grid_of(size):
+    return Occupancy(Space(), replace(recipes.fast(Config(), Space()), grid=size), CPU)
 
 
 def test_stratified_depths_lie_between_midpoints():
@@ -112,7 +120,7 @@ def test_the_refresh_kernel_matches_its_definition(device, choice):
 
 def test_marching_keeps_exactly_the_occupied_stretch():
     space = Space()
-    occupancy = Occupancy(space, 6, CPU)
+    occupancy = grid_of(6)
     occupancy.occupied[:] = False
     occupancy.occupied[4] = True  # 0.5 <= x < 1
     occupancy.step.fill_(0.1)
@@ -131,7 +139,7 @@ def test_the_tail_is_even_in_contracted_space():
 
 
 def test_pruning_never_empties_the_grid_and_cells_come_back():
-    occupancy = Occupancy(Space(), 4, CPU)
+    occupancy = grid_of(4)
     nothing, fog = (inputs.network("cpu", smooth=True, density_bias=bias).field() for bias in (-200.0, 5.0))
     for turn in range(30):
         occupancy.refresh(turn, 1, nothing)
@@ -144,7 +152,7 @@ def test_pruning_never_empties_the_grid_and_cells_come_back():
 def test_a_thin_part_that_probes_miss_survives_while_rays_stop_on_it():
     space = Space()
     occupancy, nothing = (
-        Occupancy(space, 4, CPU),
+        grid_of(4),
         inputs.network("cpu", density_bias=-99.0).field(),
     )
     rays = space.rays(torch.tensor([[-4.0, 0.1, 0.1]]), torch.tensor([[1.0, 0, 0]]))
@@ -157,7 +165,7 @@ def test_a_thin_part_that_probes_miss_survives_while_rays_stop_on_it():
 
 
 def test_the_last_cull_drops_what_no_ray_stopped_near_given_enough_rays():
-    occupancy = Occupancy(Space(), 6, CPU)
+    occupancy = grid_of(6)
     rays = Space().rays(
         torch.tensor([[-4.0, 0.1, 0.1]]).expand(500, 3), torch.tensor([[1.0, 0, 0]]).expand(500, 3)
     )
@@ -167,7 +175,7 @@ def test_the_last_cull_drops_what_no_ray_stopped_near_given_enough_rays():
         occupancy.finish(fog)
         assert occupancy.finest.sum() == kept and occupancy.contains(torch.full((1, 3), 0.1))
     assert occupancy.finest.shape == (12, 12, 12) and not occupancy.contains(torch.full((1, 3), -1.0))
-    resumed = Occupancy(Space(), 4, CPU)
+    resumed = grid_of(4)
     resumed.restore(occupancy.state_dict())
     assert torch.equal(resumed.finest, occupancy.finest)
     resumed.maintain(1, lambda: fog, 8)  # training carries on, and a graph is captured

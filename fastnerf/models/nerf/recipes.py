@@ -1,0 +1,87 @@
+"""NeRF's two recipes. docs/performance.md has the comparisons behind the fast one."""
+
+import math
+from dataclasses import dataclass
+
+from fastnerf.config import Config
+from fastnerf.core.space import Space
+from fastnerf.models.recipe import Recipe, exposure_rate
+
+
+@dataclass(frozen=True, kw_only=True)
+class NerfRecipe(Recipe):
+    cutoff: float  # of the mean sample's gradient, below which one is dropped
+    first_density: float  # everywhere
+    density_noise: float  # the paper adds it to raw density in forward-facing photographs
+
+
+@dataclass(frozen=True, kw_only=True)
+class FastRecipe(NerfRecipe):
+    # The rate rises over `warm_up` steps and holds until `steady`. Then it falls as 1 / √step, which keeps a
+    # long run's weights in fp16's range, and also to zero over the last `fall` of the budget.
+    warm_up: int = 20
+    steady: int = 1000
+    fall: float = 0.7
+    # More rays are worth more than finer steps at first, and less as the picture sharpens. So samples a ray
+    # stay at `first_samples` for `first_rays`, and then grow as rays ** `growth`.
+    first_samples: float = 8
+    first_rays: float = 2e6
+    growth: float = 0.4
+    most_samples: int = 64
+
+    grid: int = 64  # cells along each side
+    threshold: float = 0.02  # optical depth across a cell, below which it is empty
+    decay: float = 0.6  # of a cell's value at each probe; an opaque cell outlasts seven probes that miss
+    culled: float = 1.0  # share of each side, about the middle, in which unseen cells are dropped at the end
+    tighten: bool = True  # and the rest halved
+
+    # Weights of the penalties on photographs' geometry, and of the blur on view directions.
+    distortion: float = 0.0
+    nearness: float = 0.0
+    view_blur: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not 4 <= self.grid <= 512:
+            raise ValueError(f"the recipe's grid must be from 4 to 512, not {self.grid}")
+        if not self.first_density:
+            raise ValueError("the recipe's first_density must be positive")
+
+    def samples(self, rays: int) -> float:
+        """A ray's budget, once this many have been trained on."""
+        return min(
+            self.first_samples * max(rays / max(self.first_rays, 1), 1) ** self.growth, self.most_samples
+        )
+
+
+def paper(space: Space) -> NerfRecipe:
+    # `stop` and `cutoff` drop only what fp32 would mostly round away: Lego's gradients match nerf-pytorch's.
+    return NerfRecipe(
+        rate=5e-4,
+        stop=1e-7,
+        cutoff=3e-6,
+        follow_error=False,
+        random_background=False,
+        exposure_rate=exposure_rate(space),
+        first_density=0.5,
+        density_noise=float(space.kind == "forward"),
+    )
+
+
+def fast(config: Config, space: Space) -> FastRecipe:
+    grid = 128 if (config.batch_rays or 0) >= 2048 else 64  # so that probes cost a small share of a step
+    # The distance behind photographs is never culled: a guess there looks better than a hole.
+    of_space: dict[str, dict] = {
+        "bounded": {"density_noise": 0.0, "tighten": grid < 128},
+        "forward": {"density_noise": 1.0, "tighten": False, "culled": 0.0, "distortion": 3e-3},
+        "unbounded": {"density_noise": 0.0, "tighten": False, "culled": 0.75, "distortion": 3e-3}
+        | {"nearness": 3e-3, "view_blur": 2.0},
+    }
+    return FastRecipe(
+        rate=6e-3,
+        stop=5e-3,
+        cutoff=0.1,
+        exposure_rate=exposure_rate(space),
+        first_density=1 / math.e,
+        grid=grid,
+        **of_space[space.kind],
+    )

@@ -1,0 +1,40 @@
+"""A recipe: the numbers that steer training, as one frozen value.
+
+It follows from the settings and the space, never from the device. It is resolved when a run starts and saved
+in run.json, so a run resumes by the recipe that it began with.
+"""
+
+import math
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
+
+from fastnerf.core.fields import converted
+from fastnerf.core.space import Space
+
+EXPOSURE_RATE = 1e-2  # at a tenth of this, view dependence takes up the drift first
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """What the trainer needs. Each model adds its own."""
+
+    rate: float  # the network's, at the schedule's peak
+    stop: float  # transmittance at which a ray ends
+    follow_error: bool = True  # draw more rays where the picture is worse
+    random_background: bool = (
+        True  # behind images with alpha, so that only empty space explains a clear pixel
+    )
+    exposure_rate: float = 0.0  # of each photo's own gain, so that exposure drift is not learnt as fog
+
+    def with_values(self, stored: dict[str, Any]) -> Self:
+        """People edit run.json, so every value is checked."""
+        kinds = {field.name: field.type for field in fields(self)}
+        for name, value in stored.items():
+            if name not in kinds or not 0 <= converted(name, value, kinds[name]) < math.inf:
+                raise ValueError(f"the recipe cannot have {name} {value!r}")
+        return replace(self, **stored)
+
+
+def exposure_rate(space: Space) -> float:
+    """Exposure drifts as a camera walks around."""
+    return EXPOSURE_RATE * (space.kind == "unbounded")
