@@ -1,6 +1,8 @@
 """Each example runs, and reaches what it sets out to."""
 
+import json
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -39,4 +41,12 @@ def test_depth_supervision(example):
 def test_the_default_recipe_learns_the_built_in_scene_and_a_camera_is_found_in_it(example, tmp_path):
     run = fastnerf.fit(None, tmp_path / "run", downscale=8, steps=400, batch_rays=256)
     assert fastnerf.evaluate(run, views=2).psnr > 24
-    assert example("camera_pose.py", run.folder, 200)[0] < 0.5
+    assert example("camera_pose.py", run.folder, 100)[0] < 1  # a pixel spans 0.8°
+
+
+def test_a_camera_is_found_in_lego(example, data, tmp_path):
+    shutil.copytree(data / "lego_run", tmp_path / "run", copy_function=shutil.copyfile)
+    manifest = tmp_path / "run/run.json"
+    scene = {"scene": str(data.resolve() / "nerf_synthetic/lego")}
+    manifest.write_text(json.dumps(json.loads(manifest.read_bytes()) | scene))
+    assert example("camera_pose.py", tmp_path / "run")[0] < 0.1

@@ -23,41 +23,48 @@ def load_authors(model, data):
         )
 
 
-def compare(data, backend, rays):
-    """PSNR against the expected fine colours and, with every ray, each stored gradient's relative error."""
+def differentiate(data, backend, rays):
+    """The fine colours, and the gradients that expected.npz has."""
     file = np.load(data / "lego_trained/expected.npz")
-    origin, direction, target, expected = (
-        torch.from_numpy(file[name][rays]).to(backend.device)
-        for name in ("origin", "direction", "target", "fine_rgb")
+    origin, direction, target = (
+        torch.from_numpy(file[name][rays]).to(backend.device) for name in ("origin", "direction", "target")
     )
     model = PaperNerf(Config(recipe="paper"), Space(), backend).to(backend.device)
     load_authors(model, data)
-    whole = len(origin) == len(file["origin"])
-    with torch.set_grad_enabled(whole):
-        passes = model.passes(model.space.rays(origin, direction), random=False)
+    passes = model.passes(model.space.rays(origin, direction), random=False)
     colours = [pixels.rgb + 1 - pixels.opacity[:, None] for pixels in passes]
-    errors = {}
-    if whole:
-        (2**16 * sum((rgb - target).square().mean() for rgb in colours)).backward()
-        for network, name in zip(model.networks, ("coarse", "fine")):
-            for layer in ("0", "view", "density"):
-                true = torch.from_numpy(file[f"grad_{name}_{NAMES[layer]}_kernel"])
-                errors[name, layer] = float(
-                    (network.weights[layer].grad.cpu() / 2**16 - true).norm() / true.norm()
-                )
-    return float(-10 * (colours[-1].detach() - expected).square().mean().log10()), errors
+    sum((rgb - target).square().mean() for rgb in colours).backward()
+    return colours[-1].detach().cpu(), {
+        f"grad_{name}_{NAMES[layer]}_kernel": network.weights[layer].grad.cpu()
+        for network, name in zip(model.networks, ("coarse", "fine"))
+        for layer in ("0", "view", "density")
+    }
+
+
+def compare(data, backend, every=1):
+    """PSNR and each gradient's relative error. For only some rays, the true gradients are our fp32 ones."""
+    true, rays = np.load(data / "lego_trained/expected.npz"), slice(None, None, every)
+    colours, gradients = differentiate(data, backend, rays)
+    psnr = float(-10 * (colours - torch.from_numpy(true["fine_rgb"][rays])).square().mean().log10())
+    true = true if every == 1 else differentiate(data, Backend(torch.device("cpu")), rays)[1]
+    exact = {name: torch.as_tensor(true[name]) for name in gradients}
+    errors = {name: float((x - exact[name]).norm() / exact[name].norm()) for name, x in gradients.items()}
+    print(f"{psnr:.1f} dB; worst gradient {max(errors.values()):.1e}")
+    return psnr, errors
 
 
 def test_fp32(data):
-    psnr, errors = compare(data, Backend(torch.device("cpu")), slice(None))
+    psnr, errors = compare(data, Backend(torch.device("cpu")))
     assert psnr >= 100
     assert max(errors.values()) <= 4e-3, errors
 
 
 @pytest.mark.parametrize("choice", range(2))
 def test_fp16_kernels(data, device, choice):
-    # The interpreter takes a quarter of an hour over all 1024 rays.
-    rays = slice(None) if device.type == "cuda" else slice(0, None, 64)
-    psnr, errors = compare(data, Backend(device, torch.float16, True, Tiling.choices(device)[choice]), rays)
+    from fastnerf_kernels.interpreting_triton import INTERPRETED
+
+    backend = Backend(device, torch.float16, True, Tiling.choices(device)[choice])
+    # The interpreter would take a quarter of an hour over all 1024 rays.
+    psnr, errors = compare(data, backend, 64 if INTERPRETED else 1)
     assert psnr >= 70
-    assert max(errors.values(), default=0) <= 6e-2, errors
+    assert len(errors) == 6 and max(errors.values()) <= (0.15 if INTERPRETED else 6e-2), errors
