@@ -1,6 +1,7 @@
 """Every training setting, once. A field `batch_rays` is the flag `--batch-rays`."""
 
 import math
+import os
 from dataclasses import dataclass, fields
 from typing import Literal, cast
 
@@ -31,13 +32,23 @@ class SceneConfig:
     """Train on exactly these views, counted from 0 among the scene's training views."""
     pixel_corners: bool = False
     """Shoot rays through pixel corners, as NeRF's release does, instead of centres."""
+    masks: str | None = None
+    """A folder of masks, named after the images. By default, masks/ beside the images."""
+    mask_meaning: Literal["object", "ignore", "listed"] | None = None
+    """Zero is the space around an object, or is ignored; listed skips masks/. By default the masks decide."""
+    check_cameras: bool = True
+    """Whether cameras are checked, and depths measured, against the images; the flag turns that off."""
 
     def __post_init__(self) -> None:
+        if isinstance(self.masks, str | os.PathLike):  # a run finds them again from any folder
+            object.__setattr__(self, "masks", os.path.abspath(os.path.expanduser(self.masks)))
         for field in fields(self):
             value = converted(flag(field.name), getattr(self, field.name), field.type)
             object.__setattr__(self, field.name, value)
             if field.name in LIMITS:
                 check_range(flag(field.name), value, *LIMITS[field.name])
+        if self.masks is not None and self.mask_meaning == "listed":
+            raise UserError("--masks has no effect with --mask-meaning listed")
         if self.box is not None:
             object.__setattr__(self, "box", checked_box("--box", self.box))
         if (indices := self.train_indices) is not None:

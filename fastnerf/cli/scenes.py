@@ -26,17 +26,18 @@ def inspect(
     print(result.json() if json else result)
 
 
-def poses(source: Positional[Path], out: Path, frames: int | None = None) -> None:
+def poses(source: Positional[Path], out: Path, frames: int | None = None, masks: Path | None = None) -> None:
     """Estimate camera poses for plain photos or a video, and save them as a scene.
 
     Args:
         source: A folder of photos, or a video.
         out: A new folder for the scene, which gets its own copy of the images.
         frames: How many frames to take from a video. By default, 100.
+        masks: A folder of masks, zero where nothing is to be matched. By default, masks/ beside the photos.
     """
     from fastnerf.scenes.sfm import estimate_poses
 
-    estimate_poses(source, out, frames)
+    estimate_poses(source, out, frames, masks)
     print(out)
 
 

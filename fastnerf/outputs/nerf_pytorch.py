@@ -28,6 +28,7 @@ NETWORKS = ("network_fn_state_dict", "network_fine_state_dict")
 SIGNATURE = (
     b"Exported by fastnerf"  # the comment of the zip archive that a checkpoint is; torch.load skips it
 )
+AS_NERF_PYTORCH_READS: dict[str, Any] = {"mask_meaning": "listed"}  # it knows no masks/ folder
 CHECKED_PIXELS = 1024
 LEAST_GAIN = 3.0  # dB over a flat colour; a network that is fed the wrong coordinates scores below one
 MODULES = {str(index): f"pts_linears.{index}" for index in range(8)} | {
@@ -57,7 +58,7 @@ def import_checkpoint(
     checkpoint, out = Path(checkpoint).expanduser(), Path(out).expanduser()
     runs.check_free(out)
     states = _read(checkpoint)
-    config = Config(**settings | _architecture(checkpoint, states, settings))
+    config = Config(**AS_NERF_PYTORCH_READS | settings | _architecture(checkpoint, states, settings))
     source = load_scene(Path(scene).expanduser(), config)
     space = _space(source.space, near, far)
     chosen = backend.choose(config.device, config.precision)

@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from fastnerf.config import SceneConfig
 from fastnerf.core.errors import UserError
 from fastnerf.core.progress import muted
 from fastnerf.scenes import sfm
 from fastnerf.scenes.images import Photo, is_image
 from fastnerf.scenes.layouts import read_capture
+from fastnerf.scenes.masks import masked
 
 DEPTH = 3  # folders between a scene's root and a photo, as in SCENE/images/left/0.png
 
@@ -34,7 +36,10 @@ def _images(root: Path) -> Iterator[Path]:
     """The image files of the scene at `root`, at every size; none if there is no scene."""
     views = []
     with muted(), suppress(UserError, OSError):
-        views = [view for split in read_capture(root).splits.values() for view in split]
+        capture = read_capture(root)
+        with suppress(UserError):  # a mask that does not fit is no reason to leave the photos unguarded
+            capture = masked(capture, SceneConfig(mask_meaning="ignore"))
+        views = [view for split in capture.splits.values() for view in split]
     for view in views:
         for photo in (view.picture, view.mask):
             if isinstance(photo, Photo):

@@ -156,6 +156,7 @@ def read_manifest(folder: Path) -> Manifest:
 def _migrated(content: dict[str, Any]) -> dict[str, Any]:
     if content["format"] == 1:
         content |= {"recipe": {}, "history": [], "images": {}}
+        content["config"] |= {"check_cameras": False, "mask_meaning": "listed"}  # as its scene was read
     return content
 
 

@@ -12,7 +12,7 @@ from fastnerf.core.errors import UserError
 from fastnerf.scenes import Scene, Split
 from fastnerf.scenes.arrays import ImageArray
 from fastnerf.scenes.capture import View, some
-from fastnerf.scenes.images import Photo
+from fastnerf.scenes.images import Photo, photo_names
 from fastnerf.scenes.layouts import plain_photos
 
 Digests = dict[str, str]  # by the name of a view or file
@@ -27,7 +27,8 @@ def of_scene(scene: Scene) -> dict[str, Digests]:
 def of_unposed(source: Path) -> Digests:
     if source.is_file():
         return {"the video": _digest([source])}
-    return {path.name: _digest([path]) for path in plain_photos(source)}
+    photos = plain_photos(source)
+    return {name: _digest([path]) for name, path in zip(photo_names(photos), photos)}
 
 
 def combined(digests: Digests) -> str:
@@ -79,7 +80,7 @@ def same_cameras(a: Cameras, b: Cameras) -> bool:
 def _of_split(split: Split) -> Digests:
     def of_view(view: View) -> str:
         assert isinstance(view.picture, Photo)
-        files = [view.picture.source(split.downscale), *([view.mask.largest] if view.mask else [])]
+        files = [*view.picture.source(split.downscale).parts, *([view.mask.largest] if view.mask else [])]
         return _digest(x.pixels.tobytes() if isinstance(x, ImageArray) else x.path for x in files)
 
     views = [view for view in split.views if isinstance(view.picture, Photo)]

@@ -50,15 +50,23 @@ class View:
     mask: Photo | None = None
     mask_ignores: bool = False  # whether nonzero means "ignore" instead of "use"
 
+    @property
+    def photo(self) -> Photo:
+        """The picture of a view that is known to have a stored one."""
+        assert isinstance(self.picture, Photo)
+        return self.picture
+
 
 @dataclass(frozen=True, eq=False)
 class Capture:
     layout: str
     splits: dict[str, list[View]]  # only "train" if the scene has no split of its own
+    root: Path | None = None  # the scene's folder
     bounded: bool = False  # whether the layout is one of objects
     box: np.ndarray | None = None  # [2, 3] around the content
     points: np.ndarray | None = None  # [N, 3] on the content
     depths: np.ndarray | None = None  # [V, 2] nearest and farthest content in the views that know them
+    sampled: bool = False  # whether those were measured on a few patches, and may miss some content
     background: Vector = WHITE  # behind transparent pixels
 
 

@@ -1,12 +1,13 @@
 """The COLMAP layout: a sparse model beside `images/`.
 
-pycolmap runs in child processes only. It trusts the counts in a damaged file, and its OpenMP runtime can
-clash with PyTorch's.
+pycolmap reads binary models, in child processes only. It trusts the counts in a damaged file, and its
+OpenMP runtime can clash with PyTorch's.
 """
 
 import json
 import logging
 import math
+import os
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -18,19 +19,19 @@ import numpy as np
 from fastnerf.core.cameras import Lens
 from fastnerf.core.errors import UserError, require
 from fastnerf.scenes.capture import FROM_CV, Capture, View, checked_pose, fitted, report_missing, some
-from fastnerf.scenes.images import Folders, check_count, list_images
+from fastnerf.scenes.colmap_text import PARAMETERS, read_text_model
+from fastnerf.scenes.images import Folders, check_count, photos_under
 
 log = logging.getLogger(__name__)
 PLACES = ("sparse", "colmap/sparse")
-PARTS = ("cameras", "images", "points3D")
-PERSPECTIVE = ("SIMPLE_PINHOLE", "PINHOLE", "SIMPLE_RADIAL", "RADIAL", "OPENCV", "FULL_OPENCV")
-FISHEYE = ("SIMPLE_FISHEYE", "FISHEYE", "SIMPLE_RADIAL_FISHEYE", "RADIAL_FISHEYE", "OPENCV_FISHEYE")
+PARTS = ("cameras", "images")  # points3D is optional
 CAPTURE_ADVICE = "Photos need texture, sharpness and about 70% overlap, taken while moving, not turning."
 MIN_POINTS = 20  # fewer say nothing of the scene's extent
+MIN_SEEN = 10  # or of one view's depths
 
 
-def has_sparse(folder: Path) -> bool:
-    return any((folder / place).is_dir() for place in PLACES)
+def has_model(folder: Path) -> bool:
+    return any((folder / place).is_dir() for place in PLACES) or not _missing_parts(folder)
 
 
 def has_pycolmap() -> bool:
@@ -51,7 +52,16 @@ def find_models(folder: Path) -> list[Path]:
     return [place for place in _candidates(folder) if not _missing_parts(place)]
 
 
+def count_images(place: Path) -> int:
+    """Those of a model, or none if it cannot be read."""
+    try:
+        return len(_model(place)["images"])
+    except UserError:
+        return 0
+
+
 def read_colmap(folder: Path) -> Capture:
+    """`folder` is a scene's, or that of one of its models."""
     places = find_models(folder)
     if not places:
         place = min(reversed(_candidates(folder)), key=lambda place: len(_missing_parts(place)))
@@ -60,12 +70,14 @@ def read_colmap(folder: Path) -> Capture:
             ".txt forms), so the reconstruction probably failed. "
             f"Try: fastnerf poses {folder / 'images'} --out SCENE"
         )
-    require_pycolmap()
     models = {place: _model(place) for place in places}
     place = max(models, key=lambda place: len(models[place]["images"]))
     images = sorted(models[place]["images"], key=lambda image: image["name"])
     check_count(images, place)
 
+    if places == [folder] and not photos_under(folder):
+        above = Path(os.path.abspath(folder)).parents[:3]
+        folder = next((parent for parent in above if any(parent.glob("images*/"))), folder)
     folders = Folders(folder)
     nested = (folder / "images").is_dir() or folders.reduced(folder / "images")
     root = folder / "images" if nested else folder
@@ -92,10 +104,12 @@ def read_colmap(folder: Path) -> Capture:
 
     points = np.reshape(models[place]["points"], (-1, 3))
     points = points[np.isfinite(points).all(axis=1)]
-    depths = [image["depths"] for image in images if image["depths"]]
+    ahead = [np.extract(np.greater(image["depths"], 0), image["depths"]) for image in images]
+    depths = [np.percentile(seen, [1, 99]) for seen in ahead if len(seen) >= MIN_SEEN]
     return Capture(
         "colmap",
         {"train": views},
+        folder,
         points=points if len(points) >= MIN_POINTS else None,
         depths=np.array(depths) if depths else None,
     )
@@ -103,7 +117,8 @@ def read_colmap(folder: Path) -> Capture:
 
 def _candidates(folder: Path) -> list[Path]:
     parents = [folder / place for place in PLACES if (folder / place).is_dir()]
-    return [place for parent in parents for place in (parent, *sorted(parent.iterdir())) if place.is_dir()]
+    inner = [place for parent in parents for place in (parent, *sorted(parent.iterdir())) if place.is_dir()]
+    return inner if _missing_parts(folder) else [folder, *inner]
 
 
 def _missing_parts(place: Path) -> list[str]:
@@ -112,6 +127,9 @@ def _missing_parts(place: Path) -> list[str]:
 
 
 def _model(place: Path) -> dict[str, Any]:
+    if not all((place / f"{part}.bin").is_file() for part in PARTS):
+        return read_text_model(place)
+    require_pycolmap()
     script = Path(__file__).with_name("colmap_child.py")
     child = subprocess.run([sys.executable, "-P", script, place], capture_output=True, check=False)
     if child.returncode:
@@ -120,13 +138,18 @@ def _model(place: Path) -> dict[str, Any]:
             f"pycolmap cannot read the model in {place} ({some(last) or f'exit code {child.returncode}'}). "
             "Its files may be damaged or cut short: copy or export them again."
         )
-    return json.loads(child.stdout)
+    model = json.loads(child.stdout)
+    if model["problem"]:
+        log.warning(
+            "Using only the cameras of %s, as its points are unreadable (%s).", place, model["problem"]
+        )
+    return model
 
 
 def _camera(
     model: str, values: dict[str, float], where: str
 ) -> tuple[tuple[float, float, float, float], Lens]:
-    if model not in PERSPECTIVE + FISHEYE:
+    if model not in PARAMETERS:
         raise UserError(
             f"{where}: the camera model {model} is not supported. "
             "Run `colmap image_undistorter` and use its output."
@@ -138,12 +161,12 @@ def _camera(
         )
     renamed = {"k": "k1"} | ({"k4": "d1", "k5": "d2", "k6": "d3"} if model == "FULL_OPENCV" else {})
     terms = {renamed.get(key, key): value for key, value in values.items() if key[0] in "kp"}
-    return (fx, fy, values["cx"], values["cy"]), Lens(**terms, fisheye=float(model in FISHEYE))
+    return (fx, fy, values["cx"], values["cy"]), Lens(**terms, fisheye=float("FISHEYE" in model))
 
 
 def _report_registered(root: Path, views: list[View], counts: dict[Path, int], chosen: Path) -> None:
-    stems = {Path(view.name).stem for view in views}
-    left_out = [file.name for file in list_images(root) if file.stem not in stems]
+    stems = {(root / view.name).with_suffix("") for view in views}
+    left_out = [file.relative_to(root) for file in photos_under(root) if file.with_suffix("") not in stems]
     total = len(views) + len(left_out)
     tally = "; ".join(f"{count}/{total} in {place}" for place, count in counts.items())
     if too_few(len(views), total):

@@ -1,7 +1,9 @@
-"""Prints the COLMAP model in a folder as JSON. Run as a script by `colmap.py`; it never imports torch."""
+"""Prints a binary COLMAP model as JSON. Run as a script by `colmap.py`; it never imports torch."""
 
 import json
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +14,30 @@ import pycolmap
 MAX_POINTS = 20_000  # enough for percentiles
 
 
+def read(folder: Path) -> tuple[pycolmap.Reconstruction, str | None]:
+    """The model, without its points if those are absent or cannot be read, and in that case why not."""
+    problem = None
+    if (folder / "points3D.bin").is_file():
+        try:
+            return pycolmap.Reconstruction(folder), None
+        except Exception as error:  # C++ reports a damaged model through many exception types
+            problem = f"{type(error).__name__}: {error}"
+    with tempfile.TemporaryDirectory() as scratch:
+        for file in folder.glob("*.bin"):
+            shutil.copyfile(file, Path(scratch, file.name))
+        Path(scratch, "points3D.bin").write_bytes(bytes(8))  # a count of zero
+        return pycolmap.Reconstruction(scratch), problem
+
+
 def describe(folder: str) -> dict[str, Any]:
-    model = pycolmap.Reconstruction(folder)
+    model, problem = read(Path(folder))
     points = {key: point.xyz for key, point in model.points3D.items()}
+    tracked = {key for key, point in model.points3D.items() if point.track.length() > 1}
     images = []
     for image in map(model.images.__getitem__, model.reg_image_ids()):
         matrix, camera = image.cam_from_world().matrix(), model.cameras[image.camera_id]
-        seen = np.reshape([points[p.point3D_id] for p in image.get_observation_points2D()], (-1, 3))
-        depths = seen @ matrix[2, :3] + matrix[2, 3]
-        depths = depths[depths > 0]
+        keys = tracked.intersection(p.point3D_id for p in image.get_observation_points2D())
+        depths = np.reshape([points[key] for key in sorted(keys)], (-1, 3)) @ matrix[2, :3] + matrix[2, 3]
         images.append(
             {
                 "name": image.name,
@@ -28,11 +45,11 @@ def describe(folder: str) -> dict[str, Any]:
                 "model": camera.model.name,
                 "size": [camera.width, camera.height],
                 "parameters": dict(zip(camera.params_info.split(", "), camera.params.tolist())),
-                "depths": np.percentile(depths, [1, 99]).tolist() if len(depths) >= 10 else None,
+                "depths": depths.tolist(),
             }
         )
     sample = sorted(points)[:: len(points) // MAX_POINTS + 1]
-    return {"images": images, "points": [points[key].tolist() for key in sample]}
+    return {"images": images, "points": [points[key].tolist() for key in sample], "problem": problem}
 
 
 def limit_memory(folder: str) -> None:
@@ -50,5 +67,5 @@ if __name__ == "__main__":
     try:
         limit_memory(sys.argv[1])
         json.dump(describe(sys.argv[1]), sys.stdout)
-    except Exception as error:  # C++ reports a damaged model through many exception types
+    except Exception as error:
         sys.exit(f"{type(error).__name__}: {error}")

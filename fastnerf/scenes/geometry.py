@@ -1,4 +1,4 @@
-"""Choosing a scene's space from its cameras, its points and the borders of its images."""
+"""Choosing a scene's space from its cameras, its points and depths, and its silhouettes."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,6 +13,9 @@ from fastnerf.core.space import INNER, Space, Vector
 from fastnerf.scenes.backdrop import Backdrop
 from fastnerf.scenes.capture import BLACK, WHITE, Capture, View, cameras_of
 from fastnerf.scenes.images import Photo
+from fastnerf.scenes.silhouettes import object_bounds
+from fastnerf.scenes.strays import isolated
+from fastnerf.scenes.thumbnails import Thumbnails
 
 BLENDER_DISTANCE = 16.25**0.5  # of every camera from the origin, in NeRF's synthetic scenes
 WALK_DISTANCE = 2.0  # of the median camera from the centre of an unbounded space
@@ -50,13 +53,13 @@ class Rig:
     @cached_property
     def crossing(self) -> np.ndarray | None:  # [3]
         """The point nearest all optical axes, unless they are parallel."""
-        across = np.eye(3) - self.axes[:, :, None] * self.axes[:, None]
+        near = ~isolated(self.positions)  # from afar, a slight turn would outweigh all the other cameras
+        axes, positions = self.axes[near], self.positions[near]
+        across = np.eye(3) - axes[:, :, None] * axes[:, None]
         if np.linalg.eigvalsh(across.mean(axis=0))[0] < 1e-3:
             return None
-        mean = self.positions.mean(axis=0)
-        return mean + np.linalg.solve(
-            across.sum(axis=0), np.einsum("vij,vj->i", across, self.positions - mean)
-        )
+        mean = positions.mean(axis=0)
+        return mean + np.linalg.solve(across.sum(axis=0), np.einsum("vij,vj->i", across, positions - mean))
 
     @cached_property
     def focus(self) -> np.ndarray | None:  # [3]
@@ -95,7 +98,9 @@ class Rig:
         )
 
 
-def choose_space(capture: Capture, config: SceneConfig, backdrop: Backdrop) -> Space:
+def choose_space(
+    capture: Capture, config: SceneConfig, backdrop: Backdrop, thumbnails: Thumbnails | None
+) -> Space:
     rig = Rig(capture.splits["train"])
     box = capture.box if config.box is None else np.reshape(config.box, (2, 3))
     kind = config.space
@@ -113,10 +118,11 @@ def choose_space(capture: Capture, config: SceneConfig, backdrop: Backdrop) -> S
                 else "unbounded"
             )
     if kind == "bounded":
-        if box is None and rig.focus is None:
-            box = _box_of_points(capture)
-        space = _around_focus(rig) if box is None else _in_box(rig, box)
+        guess = _box_of_points(capture) if box is None and rig.focus is None else box
+        space = _around_focus(rig) if guess is None else _in_box(rig, guess)
         _check_hits(rig, space)
+        if box is None and thumbnails and (backdrop.transparent or backdrop.colour):
+            space = _enlarged(rig, space, object_bounds(thumbnails, backdrop))
     else:
         space = _forward(rig, capture) if kind == "forward" else _unbounded(rig, capture)
     seen = capture.background if backdrop.transparent else (kind == "bounded" and backdrop.colour) or BLACK
@@ -153,7 +159,17 @@ def _box_of_points(capture: Capture) -> np.ndarray | None:
     if capture.points is None:
         return None
     box = np.percentile(capture.points, [2, 98], axis=0)
-    return box + np.array([[-0.1], [0.1]]) * np.ptp(box, axis=0).max()
+    return box + np.array([[-1], [1]]) * (0.25 if capture.sampled else 0.1) * np.ptp(box, axis=0).max()
+
+
+def _enlarged(rig: Rig, space: Space, content: np.ndarray | None) -> Space:
+    """The space, with room to spare on each side where the content's box [2, 3] reaches its own."""
+    if content is None:
+        return space
+    box, outward = space.to_scene([space.lower, space.upper]), np.array([[-1], [1]])
+    reached = (content - box) * outward > 0
+    roomy = content + 0.1 * outward * np.ptp(content, axis=0).max()
+    return _in_box(rig, np.where(reached, roomy, box)) if reached.any() else space
 
 
 def _in_box(rig: Rig, box: np.ndarray) -> Space:
@@ -209,14 +225,14 @@ def _turns(rig: Rig) -> tuple[np.ndarray, np.ndarray]:  # [V] each
 
 def _nearest(rig: Rig, capture: Capture) -> float:
     """The depth of the nearest content in a forward-facing capture."""
-    if capture.depths is not None:
-        return float(capture.depths[:, 0].min())
+    known = np.inf if capture.depths is None else float(capture.depths[:, 0].min())
+    if capture.depths is not None and not capture.sampled:
+        return known
     # People move a camera by a fraction of its distance from the subject, and aim it at the subject.
-    return (
-        3 * rig.spread
-        if rig.focus is None
-        else min(3 * rig.spread, 0.5 * float(np.median(rig.depths(rig.focus))))
-    )
+    aimed = np.inf if rig.focus is None else 0.5 * float(np.median(rig.depths(rig.focus)))
+    guess = min(3 * rig.spread, aimed)
+    # Where the pictures disprove that, leave room for what stands out of the ground and was not sampled.
+    return guess if 0.9 * guess < known else 0.6 * known
 
 
 def faces_forward(capture: Capture) -> bool:
@@ -281,10 +297,10 @@ def _unbounded(rig: Rig, capture: Capture) -> Space:
             else np.percentile(np.linalg.norm(around - centre, axis=1), 80)
         )
         distance = max(float(np.median(rig.distances(centre))), float(extent) * WALK_DISTANCE / INNER)
+    near = 0.03 * distance if focus is None else 0.25 * float(np.percentile(rig.distances(centre), 5))
     if capture.depths is not None:
-        near = min(0.75 * float(np.percentile(capture.depths[:, 0], 5)), 0.5 * distance)
-    else:
-        near = 0.03 * distance if focus is None else 0.25 * float(np.percentile(rig.distances(centre), 5))
+        known = 0.75 * float(np.percentile(capture.depths[:, 0], 5))
+        near = min(known, near if capture.sampled else 0.5 * distance)
     x = _unit(np.cross(np.eye(3)[1 if abs(rig.up[1]) < 0.9 else 2], rig.up))
     return Space(
         kind="unbounded",
@@ -295,7 +311,7 @@ def _unbounded(rig: Rig, capture: Capture) -> Space:
         upper=(2 * INNER,) * 3,
         near=near,
         far=4 * distance
-        if capture.depths is None
+        if capture.depths is None or capture.sampled
         else max(float(np.percentile(capture.depths[:, 1], 95)), 2 * distance),
         up=_vector(rig.up),
     )

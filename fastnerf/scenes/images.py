@@ -1,27 +1,33 @@
 """Image files: finding them and their reduced copies, reading headers, and decoding at a given size."""
 
 import math
+import os
 import re
 import warnings
-from collections.abc import Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from PIL import ExifTags, Image
+from pillow_heif import register_heif_opener
 
 from fastnerf.core.errors import UserError
 
 Size = tuple[int, int]  # width, height
+T = TypeVar("T")
+MAX_THREADS = 16  # each holds one decoded image
 MAX_IMAGES = 50_000
 MAX_PIXELS = 160_000_000  # in one image
-SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp", ".ppm", ".pgm")
+SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp", ".ppm", ".pgm", ".heic", ".heif")
 # Listed like any other image, so that they get a message instead of going unnoticed.
-FOREIGN_SUFFIXES = (".heic", ".heif", ".exr", ".dng", ".cr2", ".cr3", ".nef", ".arw")
-FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "PPM")
+FOREIGN_SUFFIXES = (".exr", ".dng", ".cr2", ".cr3", ".nef", ".arw")
+COMPANION = re.compile(r"(^|[_.-])(masks?|depths?|conf|confidence|normals?)($|[_.\d-])", re.IGNORECASE)
+FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "PPM", "HEIF")
 
 
 class Header(NamedTuple):
@@ -51,6 +57,15 @@ class ImageFile:
                 ordinary=self.path.suffix.lower() in suffixes and image.mode in ("L", "RGB", "RGBA"),
             )
 
+    @property
+    def parts(self) -> "list[ImageFile]":
+        """The files that its pixels come from."""
+        return [self]
+
+    def exif(self) -> bytes:
+        with self._open() as image:
+            return image.info.get("exif", b"")
+
     def bytes(self, size: Size) -> np.ndarray:  # [H, W, 4] uint8 straight RGBA
         with self._open() as image:
             # JPEG decodes straight to box averages of 2, 4 or 8 pixels, many times faster.
@@ -68,12 +83,32 @@ class ImageFile:
         planes = [*(plane * planes[3] for plane in planes[:3]), planes[3]]
         return np.dstack([_average(plane, size) for plane in planes])
 
-    def nonzero(self) -> np.ndarray:  # [H, W] bool
+    def thumbnail(self, size: Size) -> np.ndarray:  # [H, W, 4] uint8 premultiplied
+        """Quicker than `floats`, and not as exact."""
         with self._open() as image:
+            _, box = image.draft(None, size) or (None, None)
+            image = _eight_bit(image)
+            if image.mode == "RGB":
+                return np.asarray(image.resize(size, Image.Resampling.BOX, box).convert("RGBA"))
+            return np.asarray(image.convert("RGBa").resize(size, Image.Resampling.BOX, box))
+
+    def nonzero(self) -> np.ndarray:  # [H, W] bool
+        return self._levels() > 0
+
+    def matte(self, size: Size) -> Image.Image:
+        """A mask as alpha: its grey levels if they reach white, and else whether it is nonzero."""
+        levels = self._levels()
+        alpha = levels if levels.dtype == np.uint8 and levels.max() == 255 else (levels > 0) * np.uint8(255)
+        return Image.fromarray(alpha).resize(size, Image.Resampling.BOX)
+
+    def _levels(self) -> np.ndarray:  # [H, W]
+        with self._open() as image:
+            if image.mode in ("RGBA", "LA") and image.getextrema()[-1] != (255, 255):
+                return np.asarray(image.getchannel("A"))
             grey = len(image.getbands()) == 1 and image.mode != "P"
             values = np.asarray(image) if grey else np.asarray(image.convert("RGB")).max(axis=2)
             # JPEG rings around every edge, so its zeros are not exact.
-            return values > (127 if image.format == "JPEG" else 0)
+            return values > 127 if image.format == "JPEG" else values
 
     @contextmanager
     def _open(self) -> Iterator[Image.Image]:
@@ -85,7 +120,7 @@ class ImageFile:
                 yield image
         except Image.DecompressionBombError as error:
             raise UserError(limit) from error
-        except (OSError, SyntaxError, ValueError) as error:
+        except (OSError, SyntaxError, ValueError, EOFError, RuntimeError) as error:
             raise UserError(
                 f"Cannot read {self.path} as an image ({self._diagnosis(error)}). "
                 "Replace it, or convert it to JPEG or PNG."
@@ -94,13 +129,11 @@ class ImageFile:
     def _diagnosis(self, error: Exception) -> str:
         if not isinstance(error, Image.UnidentifiedImageError):
             return getattr(error, "strerror", None) or str(error)
-        with self.path.open("rb") as file:
-            if file.read(12)[4:] in (b"ftypheic", b"ftypheix", b"ftypmif1"):  # often under a .jpg name
-                return "HEIC is not supported"
         kind = self.path.suffix[1:].upper()
         return f"not valid {kind}" if self.path.suffix.lower() in SUFFIXES else f"{kind} is not supported"
 
 
+register_heif_opener(thumbnails=False)
 # MAX_PIXELS is the limit here; Pillow's warning starts lower, within the range of phone cameras.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
@@ -186,6 +219,11 @@ class Folders:
         return None if position is None else self.files(folder)[position]
 
 
+def in_threads(work: Callable[[int], T], indices: Iterable[int]) -> list[T]:
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS)) as pool:
+        return list(pool.map(work, indices))
+
+
 def is_image(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES + FOREIGN_SUFFIXES and not path.name.startswith(".")
 
@@ -195,6 +233,27 @@ def list_images(folder: Path) -> list[Path]:
     files = [file for file in folder.iterdir() if is_image(file)] if folder.is_dir() else []
     check_count(files, folder)
     return sorted(files, key=lambda file: file.name)
+
+
+def photos_under(folder: Path, depth: int = 2) -> list[Path]:
+    """The photos in a folder or, if it has hardly any, in its subfolders; not their masks or depth maps."""
+    photos = [file for file in list_images(folder) if not COMPANION.search(file.stem)] or list_images(folder)
+    if len(photos) >= 3 or not depth or not folder.is_dir():
+        return photos
+    inner = [
+        path for path in sorted(folder.iterdir()) if os.access(path, os.R_OK | os.X_OK) and path.is_dir()
+    ]
+    inner = [path for path in inner if not (COMPANION.search(path.name) or path.name.startswith("."))]
+    inner = [path for path in inner if not re.fullmatch(r"images_\d+", path.name)]
+    nested = [photo for path in inner for photo in photos_under(path, depth - 1)]
+    check_count(nested, folder)
+    return nested if len(nested) > len(photos) else photos
+
+
+def photo_names(photos: list[Path]) -> list[str]:
+    """Their paths from the folder that holds them all."""
+    top = os.path.commonpath([photo.parent for photo in photos] or [Path()])
+    return [photo.relative_to(top).as_posix() for photo in photos]
 
 
 def check_count(items: Sized, where: Path) -> None:

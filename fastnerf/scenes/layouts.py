@@ -7,8 +7,9 @@ from pathlib import Path
 from fastnerf.core.errors import UserError
 from fastnerf.scenes import colmap, llff, pose_folders, transforms, video
 from fastnerf.scenes.capture import Capture, some
+from fastnerf.scenes.foreign import foreign_poses
 from fastnerf.scenes.geometry import faces_forward
-from fastnerf.scenes.images import list_images
+from fastnerf.scenes.images import photos_under
 from fastnerf.scenes.published import COLLECTIONS
 
 log = logging.getLogger(__name__)
@@ -29,6 +30,8 @@ def read_capture(path: Path) -> Capture:
             f"{path} {found} and no camera poses, such as {MARKERS}. "
             f"To estimate them, run: fastnerf poses {path} --out SCENE"
         )
+    if path.is_dir() and (text := foreign_poses(path)):
+        raise UserError(f"{text} Or estimate new ones: fastnerf poses {path} --out SCENE")
     if (path / "run.json").exists():
         raise UserError(
             f"{path} is a run, not a scene. To train it further: fastnerf fit --out {path} --resume"
@@ -55,11 +58,15 @@ def needs_poses(path: Path | str | None) -> bool:
     path = Path(path).expanduser()
     if path.is_file():
         return path.suffix.lower() in video.SUFFIXES
-    return _reader(path) is None and not (path / "run.json").exists() and bool(plain_photos(path))
+    if _reader(path) or (path / "run.json").exists() or foreign_poses(path):
+        return False
+    # A folder of scenes or runs holds photos too.
+    inner = {folder for photo in plain_photos(path) for folder in photo.parents if path in folder.parents}
+    return bool(plain_photos(path)) and not any(_reader(f) or (f / "run.json").exists() for f in inner)
 
 
 def plain_photos(folder: Path) -> list[Path]:
-    return list_images(folder / "images") or list_images(folder)
+    return photos_under(folder / "images") or photos_under(folder)
 
 
 def _reader(path: Path) -> Callable[[Path], Capture] | None:
@@ -70,14 +77,29 @@ def _reader(path: Path) -> Callable[[Path], Capture] | None:
     if (path / "transforms_train.json").is_file():
         return transforms.read_blender
     if (path / "transforms.json").is_file():
-        return lambda folder: transforms.read_transforms(folder / "transforms.json")
+        return _read_transforms
     if (path / "poses_bounds.npy").is_file():
         return _read_llff_or_colmap
     if pose_folders.is_pose_folder(path):
         return pose_folders.read_pose_folder
-    if colmap.has_sparse(path):
+    if colmap.has_model(path):
         return colmap.read_colmap
     return _read_deepvoxels_root if pose_folders.training_folders(path) else None
+
+
+def _read_transforms(folder: Path) -> Capture:
+    """A converter that takes `sparse/0` for the whole reconstruction may have listed only a fragment."""
+    capture = transforms.read_transforms(folder / "transforms.json")
+    listed = len({view.name for split in capture.splits.values() for view in split})
+    if listed < 0.9 * len(plain_photos(folder)):
+        counts = {place: colmap.count_images(place) for place in colmap.find_models(folder)}
+        if counts and listed < 0.9 * counts[largest := max(counts, key=counts.__getitem__)]:
+            log.warning(
+                "%s lists only %d images, but the COLMAP model in %s has %d. To use them all, give that "
+                "folder as the scene.",
+                *(folder / "transforms.json", listed, largest, counts[largest]),
+            )
+    return capture
 
 
 def _read_llff_or_colmap(folder: Path) -> Capture:

@@ -31,7 +31,7 @@ def read_llff(folder: Path) -> Capture:
         size = round(width), round(height)
         photo = fitted(folders.find(places[0] / file.name), size)
         views.append(View(file.name, pose, (focal, focal, size[0] / 2, size[1] / 2), size, photo))
-    return Capture("llff", {"train": views}, depths=table[:, 15:])
+    return Capture("llff", {"train": views}, folder, depths=table[:, 15:])
 
 
 def _table(path: Path) -> np.ndarray:  # [V, 17]

@@ -64,7 +64,7 @@ def _nsvf(folder: Path, rows: list[list[float]]) -> Capture:
     for view in views:
         splits[held_out.get(view.name[:2], "train")].append(view)
     splits["train"] = _photographed(splits["train"], folder)
-    return Capture("nsvf", splits, bounded=True, box=_box(folder / "bbox.txt"))
+    return Capture("nsvf", splits, folder, bounded=True, box=_box(folder / "bbox.txt"))
 
 
 def _deepvoxels(folder: Path, rows: list[list[float]]) -> Capture:
@@ -72,7 +72,7 @@ def _deepvoxels(folder: Path, rows: list[list[float]]) -> Capture:
     if min(focal, height) <= 0:
         raise UserError(f"{folder / 'intrinsics.txt'}: the focal length and the height must be positive.")
     folder = folder.absolute()
-    places = {"train": folder}
+    root, places = folder, {"train": folder}
     if "train" in (folder.name, folder.parent.name):
         root, scene = (folder.parent, "") if folder.name == "train" else (folder.parents[1], folder.name)
         places = {split: root / name / scene for split, name in DEEPVOXELS_SPLITS.items()}
@@ -88,7 +88,7 @@ def _deepvoxels(folder: Path, rows: list[list[float]]) -> Capture:
             f = focal * size[1] / height
             splits[split].append(View(name, pose, (f, f, size[0] / 2, size[1] / 2), size, photo))
     splits["train"] = _photographed(splits["train"], folder)
-    return Capture("deepvoxels", splits, bounded=True)
+    return Capture("deepvoxels", splits, root, bounded=True)
 
 
 def _shots(folder: Path, optional: bool = False) -> list[Shot]:

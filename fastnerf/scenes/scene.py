@@ -1,8 +1,6 @@
 """The one scene type that every layout becomes."""
 
-import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,9 +14,7 @@ from fastnerf.core.cameras import Cameras
 from fastnerf.core.errors import UserError
 from fastnerf.core.space import INNER, Space
 from fastnerf.scenes.capture import Capture, Source, View, cameras_of
-from fastnerf.scenes.images import Size, reduce_mask, reduced_size
-
-MAX_THREADS = 16  # each holds one decoded image
+from fastnerf.scenes.images import Size, in_threads, reduce_mask, reduced_size
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,8 +82,7 @@ class Split:
             if used is not None and (mask := self.mask(index)) is not None:
                 used.numpy()[span] = mask.numpy().ravel()
 
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS)) as pool:
-            list(pool.map(fill, range(len(self))))
+        in_threads(fill, range(len(self)))
         if used is not None and not used.any():
             raise UserError("The masks leave no pixel to use. In a mask_path image, zero means ignore.")
         return colours, used

@@ -1,4 +1,4 @@
-"""Structure from motion. Run as a script by `poses.py`, which follows its log; it never imports torch.
+"""Structure from motion. Run as a script by `sfm.py`, which follows its log; it never imports torch.
 
 It reads a job from the JSON file that it is given, and writes the largest model and `result.json`.
 """
@@ -9,18 +9,18 @@ import signal
 import sys
 from itertools import combinations
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pycolmap
 
 FEATURE_SIDE = 1600  # the most pixels along an image's longer side
-FEATURES = 2500
 EXTRACTORS = 8  # the most threads, each of which holds an image pyramid
 KEYFRAMES = 20  # spread over the capture and all matched with one another, which closes loops
 PAIRS_A_BLOCK = 32
 WELL_SHARED = 10  # images of one camera that suffice to fit its whole lens
-ENOUGH = 0.95  # the share registered at which matching every pair is not worth its time
+ENOUGH = 0.95  # the share registered at which starting over is not worth its time
 MAX_EXHAUSTIVE = 400  # images; the time grows with their square
+MAX_LEFT = 40  # unplaced images that are matched with every other
 # Fewer and looser adjustments than COLMAP's while the model grows; a full one follows.
 MAPPING = {
     "random_seed": 0,
@@ -35,51 +35,31 @@ MAPPING = {
 }
 
 
+class Effort(NamedTuple):
+    """One way to find and match features."""
+
+    label: str
+    features: int  # the most in an image
+    threshold: float  # the least contrast of one
+    doubled_below: int  # COLMAP doubles every image first, which usually only small ones need
+    lens: str  # for a camera with many images; those with few get SIMPLE_RADIAL
+    guided: bool  # whether pairs are matched again along their epipolar lines
+
+
+EFFORTS = (
+    Effort("Finding features", 2500, 0.004, 1000, "OPENCV", False),
+    Effort("Trying again with more features and a simpler lens", 8192, 0.002, 10**9, "SIMPLE_RADIAL", True),
+)
+
+
 def reconstruct(job: dict[str, Any], scratch: Path) -> None:
-    images, database = job["images"], scratch / "database.db"
     names = sorted(name for group in job["groups"] for name in group["names"])
     pycolmap.set_random_seed(0)
-    _stage("Finding features", len(names))
-    for group in job["groups"]:
-        # COLMAP doubles every image first, which only small ones need.
-        sift = {
-            "max_num_features": FEATURES,
-            "first_octave": -1 if group["side"] < 1000 else 0,
-            "peak_threshold": 0.004,
-        }
-        pycolmap.extract_features(
-            database,
-            images,
-            group["names"],
-            pycolmap.CameraMode.SINGLE,
-            pycolmap.ImageReaderOptions(
-                camera_model="OPENCV" if len(group["names"]) >= WELL_SHARED else "SIMPLE_RADIAL"
-            ),
-            pycolmap.FeatureExtractionOptions(
-                {"max_image_size": FEATURE_SIDE, "num_threads": min(job["threads"], EXTRACTORS), "sift": sift}
-            ),
-        )
-
-    likely = likely_pairs(len(names))
-    rest = set(combinations(range(len(names)), 2)) - likely if len(names) <= MAX_EXHAUSTIVE else set()
     models: list[pycolmap.Reconstruction] = []
-    for label, pairs in (("Matching neighbours", likely), ("Matching all other pairs", rest)):
-        if not pairs or any(model.num_reg_images() >= ENOUGH * len(names) for model in models):
-            continue
-        _stage(label, math.ceil(len(pairs) / PAIRS_A_BLOCK))
-        (scratch / "pairs.txt").write_text(
-            "".join(f"{names[a]} {names[b]}\n" for a, b in sorted(pairs)), encoding="utf-8"
-        )
-        pycolmap.match_image_pairs(
-            database,
-            pycolmap.FeatureMatchingOptions(num_threads=job["threads"]),
-            pycolmap.ImportedPairingOptions(match_list_path=scratch / "pairs.txt", block_size=PAIRS_A_BLOCK),
-        )
-        _stage("Placing cameras", len(names))
-        options = pycolmap.IncrementalPipelineOptions(MAPPING | {"num_threads": job["threads"]})
-        models = list(pycolmap.incremental_mapping(database, images, scratch, options).values())
-
-    models.sort(key=lambda model: -model.num_reg_images())
+    for index, effort in enumerate(EFFORTS):
+        if _size(models) < ENOUGH * len(names):
+            (folder := scratch / str(index)).mkdir()
+            models = max(models, _attempt(job, names, effort, folder), key=_size)
     registered = [sorted(model.images[i].name for i in model.reg_image_ids()) for model in models]
     if models:
         _stage("Refining", 1)
@@ -92,6 +72,75 @@ def reconstruct(job: dict[str, Any], scratch: Path) -> None:
         models[0].write(job["model"])
     error = models[0].compute_mean_reprojection_error() if models else None
     (scratch / "result.json").write_text(json.dumps({"models": registered, "error": error}))
+
+
+def _attempt(
+    job: dict[str, Any], names: list[str], effort: Effort, scratch: Path
+) -> list[pycolmap.Reconstruction]:
+    """Models of the images, the largest first."""
+    database = scratch / "database.db"
+    _extract(job, effort, database)
+    matched: set[tuple[int, int]] = set()
+
+    def place(
+        label: str, pairs: set[tuple[int, int]], start: Path | str = ""
+    ) -> list[pycolmap.Reconstruction]:
+        if pairs := pairs - matched:
+            matched.update(pairs)
+            _stage(label, math.ceil(len(pairs) / PAIRS_A_BLOCK))
+            listing = scratch / "pairs.txt"
+            listing.write_text(
+                "".join(f"{names[a]} {names[b]}\n" for a, b in sorted(pairs)), encoding="utf-8"
+            )
+            pycolmap.match_image_pairs(
+                database,
+                pycolmap.FeatureMatchingOptions(num_threads=job["threads"], guided_matching=effort.guided),
+                pycolmap.ImportedPairingOptions(match_list_path=listing, block_size=PAIRS_A_BLOCK),
+            )
+        _stage("Placing cameras", len(names))
+        options = pycolmap.IncrementalPipelineOptions(MAPPING | {"num_threads": job["threads"]})
+        options.triangulation.ignore_two_view_tracks = not start  # such points bridge the gaps in a capture
+        models = pycolmap.incremental_mapping(database, job["images"], scratch, options, input_path=start)
+        return sorted(models.values(), key=lambda model: -model.num_reg_images())
+
+    models = place("Matching neighbours", likely_pairs(len(names)))
+    every = set(combinations(range(len(names)), 2)) if len(names) <= MAX_EXHAUSTIVE else set()
+    if _size(models) < ENOUGH * len(names) and every - matched:
+        models = max(models, place("Matching all other pairs", every), key=_size)
+    if 0 < _size(models) < len(names):
+        # The largest model grows on, and takes in the images of the others where they touch it.
+        placed = {models[0].images[i].name for i in models[0].reg_image_ids()}
+        left = [index for index, name in enumerate(names) if name not in placed]
+        pairs = {(min(a, b), max(a, b)) for a in left[:MAX_LEFT] for b in range(len(names)) if a != b}
+        (start := scratch / "start").mkdir()
+        models[0].write(start)
+        models = max(models, place("Matching the images left over", pairs, start)[:1] + models[1:], key=_size)
+    return models
+
+
+def _extract(job: dict[str, Any], effort: Effort, database: Path) -> None:
+    _stage(effort.label, sum(len(group["names"]) for group in job["groups"]))
+    for group in job["groups"]:
+        sift = {
+            "max_num_features": effort.features,
+            "first_octave": -1 if group["side"] < effort.doubled_below else 0,
+            "peak_threshold": effort.threshold,
+        }
+        lens = effort.lens if len(group["names"]) >= WELL_SHARED else "SIMPLE_RADIAL"
+        pycolmap.extract_features(
+            database,
+            job["images"],
+            group["names"],
+            pycolmap.CameraMode.SINGLE,
+            pycolmap.ImageReaderOptions(camera_model=lens, mask_path=job["masks"]),
+            pycolmap.FeatureExtractionOptions(
+                {"max_image_size": FEATURE_SIDE, "num_threads": min(job["threads"], EXTRACTORS), "sift": sift}
+            ),
+        )
+
+
+def _size(models: list[pycolmap.Reconstruction]) -> int:
+    return models[0].num_reg_images() if models else 0
 
 
 def likely_pairs(count: int) -> set[tuple[int, int]]:

@@ -33,6 +33,7 @@ LENS_KEYS = ("k1", "k2", "k3", "k4", "p1", "p2")  # the order of `distortion_par
 FOCAL_KEYS = {axis: (f"{axis}_fov", f"fl_{axis}", f"camera_angle_{axis}") for axis in "xy"}
 CAMERA_KEYS = (*FOCAL_KEYS["x"], *FOCAL_KEYS["y"], "cx", "cy", "w", "h", *LENS_KEYS, "distortion_params")
 NERFSTUDIO_KEYS = {"camera_model", "applied_transform", "ply_file_path", "train_filenames", "mask_path"}
+OTHER_LENSES = ("latlong", "equirectangular", "orthographic", "ftheta_p0")  # instant-ngp's switches
 PERSPECTIVE = ("OPENCV", "PINHOLE", "SIMPLE_PINHOLE", "SIMPLE_RADIAL", "RADIAL")
 
 
@@ -43,7 +44,7 @@ def read_blender(folder: Path) -> Capture:
     for name in SPLITS[1:]:
         if (path := folder / f"transforms_{name}.json").is_file():
             splits[name] = _views(_load(path), path, folders, splits["train"][0].size)
-    return Capture("blender", splits, box=_box(train, folder / "transforms_train.json"))
+    return Capture("blender", splits, folder, box=_box(train, folder / "transforms_train.json"))
 
 
 def read_transforms(path: Path) -> Capture:
@@ -53,6 +54,7 @@ def read_transforms(path: Path) -> Capture:
     return Capture(
         "nerfstudio" if nerfstudio else "instant-ngp",
         _listed_splits(document, path, views),
+        path.parent,
         box=_box(document, path),
         background=WHITE if nerfstudio else BLACK,
     )
@@ -100,6 +102,11 @@ def _views(document: dict[str, Any], path: Path, folders: Folders, spare: Size |
         k for k in CAMERA_KEYS if k in document and any(f.get(k, document[k]) != document[k] for f in frames)
     ]:
         log.warning("%s gives %s at the top and per frame; using each frame's own.", path, ", ".join(clashes))
+    if len({str(frame["time"]) for frame in frames if "time" in frame}) > 1:
+        raise UserError(
+            f'{path} gives each frame a "time", as scenes that move do, and only still scenes can be '
+            'modelled. Keep the frames of one time, or remove "time" if nothing moves.'
+        )
     views, missing = [], []
     for index, frame in enumerate(frames):
         where = f"{path}, frame {index}"
@@ -122,7 +129,7 @@ def _view(document: dict[str, Any], frame: dict[str, Any], size: Size, where: st
     hidden = {key for keys in FOCAL_KEYS.values() if frame.keys() & keys for key in keys}
     keys = {key: value for key, value in document.items() if key not in hidden} | frame
     size = _size(keys, size, where)
-    pose = checked_pose(frame.get("transform_matrix"), where)
+    pose = checked_pose(frame.get("transform_matrix", frame.get("transform_matrix_start")), where)
     name = _name(str(frame.get("file_path", "")))
     return View(name, pose, _intrinsics(keys, size, where), size, None, _lens(keys, where))
 
@@ -181,7 +188,8 @@ def _focal(keys: dict[str, Any], axis: str, side: int, where: str) -> float:
 
 
 def _lens(keys: dict[str, Any], where: str) -> Lens:
-    model = keys.get("camera_model") or "OPENCV"
+    switched = [key for key in OTHER_LENSES if keys.get(key) is not None and keys[key] is not False]
+    model = switched[0] if switched else keys.get("camera_model") or "OPENCV"
     if model not in (*PERSPECTIVE, "OPENCV_FISHEYE"):
         raise UserError(
             f"{where}: the camera model {model!r} is not supported. "
@@ -238,9 +246,12 @@ def _listed_splits(document: dict[str, Any], path: Path, views: list[View]) -> d
 def _box(document: dict[str, Any], path: Path) -> np.ndarray | None:
     """instant-ngp's box, unless it is enlarged to make room for a background."""
     try:
+        enlargement = _number(document, "aabb_scale", 0, str(path))
+        if enlargement > 1:
+            return None
         if document.get("aabb") is not None:
             box = np.array(document["aabb"], dtype=np.float64).reshape(2, 3)
-        elif _number(document, "aabb_scale", 0, str(path)) == 1:
+        elif enlargement == 1:
             offset = np.array(document.get("offset", 0.5), dtype=np.float64) * np.ones(3)
             box = np.stack([-offset, 1 - offset]) / (_number(document, "scale", 0.33, str(path)) or math.nan)
         else:

@@ -1,5 +1,6 @@
 """Choosing still frames from a video."""
 
+import subprocess
 from contextlib import closing
 from itertools import groupby
 from pathlib import Path
@@ -12,6 +13,12 @@ from fastnerf.core.progress import track
 
 SUFFIXES = (".mp4", ".mov", ".m4v", ".avi", ".mkv", ".webm", ".mts")
 FRAMES = 100
+HDR_CURVES = ("arib-std-b67", "smpte2084")  # HLG, which phones record, and PQ
+# Diffuse white, at 203 nits, becomes white, and the highlights above it are squeezed into the last tenth.
+TONE_MAP = (
+    "zscale=t=linear:npl=203,format=gbrpf32le,zscale=p=bt709,tonemap=mobius:param=0.9:peak=5:desat=0,"
+    "zscale=t=bt709,format=rgb24"
+)
 
 
 def extract_frames(video: Path, folder: Path, count: int) -> list[Path]:
@@ -20,11 +27,11 @@ def extract_frames(video: Path, folder: Path, count: int) -> list[Path]:
     source = f"file:{video.absolute()}"  # so that no name reads as an option or a protocol
     files = []
     try:
+        total, hdr = _probe(ffmpeg.get_ffmpeg_exe(), source)
         # Passing frames through as they are keeps a variable frame rate from repeating some.
-        with closing(ffmpeg.read_frames(source, output_params=["-fps_mode", "passthrough"])) as frames:
-            metadata = next(frames)
-            width, height = metadata["size"]
-            total = round(metadata["duration"] * metadata["fps"]) or ffmpeg.count_frames_and_secs(source)[0]
+        options = ["-map", "0:V:0", "-fps_mode", "passthrough", *["-vf", TONE_MAP] * hdr]
+        with closing(ffmpeg.read_frames(source, output_params=options)) as frames:
+            width, height = next(frames)["size"]
             stretches = groupby(
                 enumerate(frames), lambda item: min(item[0] * count // max(total, 1), count - 1)
             )
@@ -39,6 +46,30 @@ def extract_frames(video: Path, folder: Path, count: int) -> list[Path]:
         reason = str(error).strip().splitlines()[-1]
         raise UserError(f"Cannot read {video} as a video ({reason}). Export it again as an MP4.") from error
     return files
+
+
+def _probe(program: str, source: str) -> tuple[int, bool]:
+    """The number of frames, and whether they are HDR. The file's duration may be that of its sound."""
+    command = [
+        program,
+        "-nostdin",
+        "-hide_banner",
+        "-i",
+        source,
+        "-map",
+        "0:V:0",
+        "-c",
+        "copy",
+        "-f",
+        "framecrc",
+        "-",
+    ]
+    result = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace", check=False)
+    if result.returncode:
+        raise RuntimeError(result.stderr.strip() or f"ffmpeg stopped with code {result.returncode}")
+    stream = next((line for line in result.stderr.splitlines() if ": Video: " in line), "")
+    packets = [line for line in result.stdout.splitlines() if line.startswith("0,")]
+    return len(packets), any(curve in stream for curve in HDR_CURVES)
 
 
 def _sharpness(picture: np.ndarray) -> float:

@@ -46,6 +46,7 @@ def resumed(asked: Config, stored: Config, implied: bool) -> Config:
     free = {name: getattr(asked, name) for name in FREE_ON_RESUME}
     if implied and asked == Config(**free):
         asked = replace(stored, **free)
+    asked = replace(asked, check_cameras=asked.check_cameras and stored.check_cameras)
     differences = [
         f"{flag(name)} is {value} here but was {getattr(stored, name)}"
         for name, value in asdict(asked).items()

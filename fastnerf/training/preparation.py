@@ -74,13 +74,13 @@ def read(folder: Path, source: Source, config: Config, resume: bool, overwrite: 
     if not (isinstance(source, Path) and needs_poses(source)):
         return Start(config, config, source, load_scene(source, config), {})
     photos, unposed = source, identity.of_unposed(source)
-    posed = distributed.on_first(lambda: _posed(folder, photos, unposed))
+    posed = distributed.on_first(lambda: _posed(folder, photos, unposed, config.masks))
     return Start(config, config, source, load_scene(posed, config), unposed)
 
 
-def _posed(folder: Path, photos: Path, digests: identity.Digests) -> Path:
+def _posed(folder: Path, photos: Path, digests: identity.Digests, masks: str | None) -> Path:
     """The scene that is made from these photos or this video, once."""
-    posed = folder / runs.POSED / sfm.fingerprint(photos)
+    posed = folder / runs.POSED / sfm.fingerprint(photos, sfm.masks_of(photos, masks))
     with suppress(UserError):
         earlier = runs.read_manifest(folder)
         if earlier.scene and earlier.scene.name == posed.name:
@@ -88,7 +88,7 @@ def _posed(folder: Path, photos: Path, digests: identity.Digests) -> Path:
             edited = earlier.images.get(identity.UNPOSED, digests) != digests
             posed = posed.parent / identity.combined(digests) / posed.name if edited else earlier.scene
     if not posed.exists():
-        sfm.estimate_poses(photos, posed)
+        sfm.estimate_poses(photos, posed, masks=masks)
     return posed
 
 

@@ -88,7 +88,9 @@ def test_plain_photos_edited_at_the_same_size_are_posed_again(scene, tmp_path, m
     photos.mkdir()
     for path in scene.glob("train/*.png"):
         iio.imwrite(photos / f"{path.stem}.bmp", iio.imread(path)[..., :3])
-    monkeypatch.setattr(sfm, "estimate_poses", lambda source, out: posed.append(shutil.copytree(scene, out)))
+    monkeypatch.setattr(
+        sfm, "estimate_poses", lambda source, out, masks: posed.append(shutil.copytree(scene, out))
+    )
     fastnerf.fit(photos, tmp_path / "run", steps=1, **FAST)
     paint(photos / "r_1.bmp")
     with pytest.raises(UserError, match=r"r_1\.bmp changed"):

@@ -11,12 +11,25 @@ from PIL import Image
 
 from fastnerf.core.errors import UserError
 from fastnerf.scenes import capture, images, load_scene, needs_poses
-from tests.scenes.writers import Shoot, assert_names, assert_refused, edit, noise, opencv, ring, save, whole
+from fastnerf.scenes.layouts import plain_photos
+from tests.scenes.writers import (
+    Shoot,
+    assert_is,
+    assert_names,
+    assert_refused,
+    edit,
+    noise,
+    opencv,
+    ring,
+    save,
+    whole,
+)
 
 
 def test_unrecognised_folder(tmp_path):
     (tmp_path / "cameras.xml").touch()
     Shoot().ngp(tmp_path / "inner")
+    assert not needs_poses(tmp_path)
     assert_refused(
         tmp_path, "cameras.xml", "transforms.json", "poses_bounds.npy", "sparse/", tmp_path / "inner"
     )
@@ -31,6 +44,40 @@ def test_plain_photos_name_the_poses_command(tmp_path):
     assert needs_poses(tmp_path) and needs_poses(tmp_path / "images")
     assert not needs_poses(tmp_path / "absent") and not needs_poses(None)
     assert_refused(tmp_path, "000.png", "fastnerf poses")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "way"),
+    [
+        ("export.xml", '<document version="2"><chunk id="0">', "ns-process-data metashape"),
+        ("cameras_sphere.npz", "world_mat_0.npy", "scene_from_arrays"),
+        ("frame_00000.json", "{}", "ARKit"),
+        ("poses.json", '{"frames": [{"transform_matrix": []}]}', "Give that file"),
+    ],
+)
+def test_poses_that_are_not_read_are_named(tmp_path, name, text, way):
+    Shoot().images(tmp_path / "images")
+    (tmp_path / name).write_text(text)
+    assert not needs_poses(tmp_path)
+    assert_refused(tmp_path, name, way, "fastnerf poses")
+
+
+def test_photos_are_found_in_subfolders_and_their_companions_are_not(tmp_path):
+    for name in ("left", "right", "left/depth", "masks", ".cache"):
+        Shoot().images(tmp_path / name)
+    Shoot().images(tmp_path / "right", "conf_")
+    assert needs_poses(tmp_path)
+    assert plain_photos(tmp_path) == [
+        tmp_path / side / n for side in ("left", "right") for n in Shoot().names
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("cameras.txt", "7 PINHOLE 32 24 44"), ("images.txt", "1 1 0 0 0 0.5")]
+)
+def test_damaged_colmap_text(tmp_path, name, text):
+    (Shoot().colmap(tmp_path) / "sparse/0" / name).write_text(f"# list\n{text}")
+    assert_refused(tmp_path, name, "line 2", text)
 
 
 def test_llff_counts_differ(tmp_path, caplog):
@@ -78,10 +125,13 @@ def test_empty_sparse(tmp_path):
     assert_refused(tmp_path, "failed", "sparse/0", "cameras.bin")
 
 
-def test_damaged_colmap_model(tmp_path):
+def test_damaged_colmap_model(tmp_path, caplog):
     model = Shoot().colmap(tmp_path) / "sparse/0"
     pytest.importorskip("pycolmap").Reconstruction(model).write_binary(model)
     (model / "points3D.bin").write_bytes(b"junk" * 500)
+    assert_is(tmp_path)
+    assert_names(caplog.text, model, "points are unreadable")
+    (model / "images.bin").write_bytes(b"junk" * 500)
     assert_refused(tmp_path, model, "damaged")
 
 
@@ -132,11 +182,11 @@ def test_mask_size_differs_or_mask_is_missing(tmp_path):
     assert_refused(tmp_path, "masks/m.png", "10×10", "images/000.png", "32×24")
 
 
-@pytest.mark.parametrize("name", ["004.heic", "004.png"])
-def test_heic(tmp_path, name):
+@pytest.mark.parametrize("name", ["004.heic", "004.exr", "004.png"])
+def test_undecodable_image(tmp_path, name):
     (Shoot().llff(tmp_path) / "images/004.png").unlink()
     (tmp_path / "images" / name).write_bytes(b"\0\0\0\x18ftypheic" + bytes(100))
-    assert_refused(tmp_path, name, "HEIC", "convert it to JPEG or PNG")
+    assert_refused(tmp_path, name, name[-3:].upper(), "convert it to JPEG or PNG")
 
 
 def test_truncated_image(tmp_path):
@@ -168,6 +218,10 @@ def test_bad_json(tmp_path, text):
         ({"aabb": [1, 2]}, "aabb"),
         ({"distortion_params": [1]}, "distortion_params"),
         ({"k1": -5}, "distortion"),
+        ({"latlong": True}, "latlong"),
+        ({"orthographic": True}, "orthographic"),
+        ({"ftheta_p0": 0}, "ftheta"),
+        ({"frames": [f | {"time": i} for i, f in enumerate(Shoot().frames("images/{}"))]}, "time"),
     ],
 )
 def test_bad_camera(tmp_path, keys, word):

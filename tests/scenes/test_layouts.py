@@ -151,9 +151,9 @@ def test_instant_ngp_box(tmp_path, keys, lower, upper):
 
 def test_nsvf_prefixes_box_and_render_only_poses(tmp_path):
     Shoot().nsvf(tmp_path)
-    Shoot(ring(2)).nsvf(tmp_path, "1_")
+    Shoot(ring(2, 5)).nsvf(tmp_path, "1_")
     assert counts(load_scene(tmp_path)) == {"train": 9, "test": 2}
-    Shoot(ring(3)).nsvf(tmp_path, "2_")
+    Shoot(ring(3, 5)).nsvf(tmp_path, "2_")
     (tmp_path / "rgb/2_001.png").unlink()
     scene = load_scene(tmp_path)
     assert counts(scene) == {"train": 9, "val": 2, "test": 3}
@@ -179,7 +179,7 @@ def test_nsvf_pairs_by_order_only_when_the_counts_agree(tmp_path):
 
 def test_deepvoxels_finds_its_other_splits(tmp_path):
     for folder, count in (("train", 9), ("validation", 2), ("test", 3)):
-        Shoot(ring(count)).deepvoxels(tmp_path / folder / "vase")
+        Shoot(ring(count, 4 + count)).deepvoxels(tmp_path / folder / "vase")
     (tmp_path / "test/vase/intrinsics.txt").unlink()
     for root in (tmp_path, tmp_path / "train/vase"):
         assert counts(load_scene(root)) == {"train": 9, "val": 2, "test": 3}
@@ -193,8 +193,11 @@ def test_llff_beside_colmap_is_read_only_if_forward_facing(tmp_path, poses, layo
 
 
 def test_without_pycolmap(tmp_path, monkeypatch):
-    Shoot().colmap(tmp_path)
+    model = Shoot().colmap(tmp_path) / "sparse/0"
+    Shoot().colmap(tmp_path / "text")
+    pytest.importorskip("pycolmap").Reconstruction(model).write_binary(model)
     monkeypatch.setitem(sys.modules, "pycolmap", None)
+    assert_is(tmp_path / "text")
     assert_refused(tmp_path, "pycolmap", "[colmap]")
     assert_refused(Shoot(ring()).llff(tmp_path), "[colmap]")  # what is installed never changes a scene
     assert load_scene(Shoot(wall()).llff(tmp_path)).layout == "llff"

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -72,6 +73,42 @@ def test_a_short_video_gives_every_frame(tmp_path):
     assert len(extract_frames(tmp_path / "a.mp4", tmp_path, 100)) == 6
 
 
+def test_frames_ignore_the_length_of_the_sound_and_hdr_keeps_its_colours(tmp_path):
+    colours = np.random.default_rng(0).integers(20, 220, (3, 4, 3), dtype=np.uint8)
+    write_video(tmp_path / "plain.mp4", [colours.repeat(80, axis=0).repeat(80, axis=1)] * 12)
+    hlg = "zscale=min=470bg:tin=709:pin=709:m=2020_ncl:t=arib-std-b67:p=2020:npl=203,format=yuv420p10le"
+    program = pytest.importorskip("imageio_ffmpeg").get_ffmpeg_exe()
+    arguments = f"-v error -i plain.mp4 -f lavfi -i anullsrc=d=5 -vf {hlg} -color_trc arib-std-b67 phone.mov"
+    subprocess.run([program, *arguments.split()], cwd=tmp_path, check=True)
+    files = extract_frames(tmp_path / "phone.mov", tmp_path, 6)
+    assert len(files) == 6
+    np.testing.assert_allclose(np.asarray(Image.open(files[0]))[40::80, 40::80], colours, atol=12)
+
+
+def test_turned_and_masked_photos_in_subfolders(tmp_path):
+    """A patch that stands still in every frame is masked, as the room around a turntable is."""
+    for index, pose in enumerate(POSES):
+        picture, mask = photograph(pose), np.full((240, 320), 255, np.uint8)
+        picture[:60, :100], mask[:60, :100] = noise(0, (25, 15)).repeat(4, 0).repeat(4, 1), 0
+        exif, (tag, turns) = Image.Exif(), [(1, 0), (6, 1), (8, 3)][index % 3]
+        exif[0x0112] = tag
+        save(
+            tmp_path / f"photos/day{index // 3}/{index % 3}.jpg",
+            np.rot90(picture, turns),
+            exif=exif,
+            quality=95,
+        )
+        save(tmp_path / f"cut/day{index // 3}/{index % 3}.png", np.rot90(mask, turns))
+    estimate_poses(tmp_path / "photos", tmp_path / "scene", masks=tmp_path / "cut")
+    assert_true_cameras(tmp_path / "scene")
+    split = whole(tmp_path / "scene")
+    assert split.cameras.sizes.tolist() == [[320, 240]] * 6
+    assert all(np.array_equal(split.mask(index), mask > 0) for index in range(6))
+    model = pytest.importorskip("pycolmap").Reconstruction(tmp_path / "scene/sparse/0")
+    features = np.array([point.xy for image in model.images.values() for point in image.points2D])
+    assert len(features) > 1000 and not (features < [99, 59]).all(axis=1).any()
+
+
 def test_unrelated_photos_leave_no_scene(tmp_path):
     for index in range(4):
         save(tmp_path / "photos" / f"{index}.png", noise(index, (64, 64)))
@@ -84,7 +121,7 @@ def test_unrelated_photos_leave_no_scene(tmp_path):
     ("source", "out", "word"),
     [
         ("absent", "new", "does not exist"),
-        (".", "new", "at least 3"),
+        ("empty", "new", "at least 3"),
         ("photos", "photos", "exists already"),
         ("bad.mp4", "new", "as a video"),
         ("photos/0.png", "new", "neither"),
@@ -94,7 +131,8 @@ def test_refusals(tmp_path, source, out, word):
     pytest.importorskip("imageio_ffmpeg")
     for index in range(3):
         save(tmp_path / "photos" / f"{index}.png", noise(index))
+    (tmp_path / "empty").mkdir()
     (tmp_path / "bad.mp4").write_text("not a video")
     with pytest.raises(UserError, match=word):
         estimate_poses(tmp_path / source, tmp_path / out)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["bad.mp4", "photos"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["bad.mp4", "empty", "photos"]

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from fastnerf.config import SceneConfig
@@ -182,3 +183,77 @@ def test_exif_orientation_leaves_pixels_as_stored_and_tells_up(tmp_path, orienta
     with Image.open(tmp_path / "images/0.jpg") as stored:
         np.testing.assert_allclose(scene.splits["test"].image(0)[..., :3] * 255, stored, atol=1e-4)
     assert scene.space.up == (0, 0, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("points3D.txt", None),
+        ("points3D.txt", lambda text: "".join(f"{i + 900} 0 {i} 0 1 2 3 0\n" for i in range(30))),
+        ("points3D.txt", lambda text: "".join(f"{i} 0 0.{i} 0 1 2 3 0 0 0\n" for i in range(30))),
+        ("images.txt", lambda text: text.rstrip()),
+        ("images.txt", lambda text: "\ufeff# By hand\r\n" + "\r\n".join(text.splitlines()[::2])),
+        ("cameras.txt", lambda text: text.replace(" ", "\t").replace("32", "32.0")),
+    ],
+    ids=["no points", "other points", "dummy tracks", "no last newline", "no observations", "tabs"],
+)
+def test_colmap_text_written_by_hand(tmp_path, name, change):
+    file = Shoot().colmap(tmp_path) / "sparse/0" / name
+    file.write_text(change(file.read_text()), "utf-8") if change else file.unlink()
+    assert_is(tmp_path)
+
+
+def test_a_text_model_reads_as_its_binary_form_does(tmp_path):
+    camera = "FULL_OPENCV 32 24 44 45 16 12 0.1 0.02 0.003 0.004 0.005 0.006 0.007 0.008"
+    text = load_scene(Shoot().colmap(tmp_path, camera=camera))
+    model = tmp_path / "sparse/0"
+    pytest.importorskip("pycolmap").Reconstruction(model).write_binary(model)
+    binary = load_scene(tmp_path)
+    torch.testing.assert_close(*(scene.splits["train"].cameras.tensors() for scene in (text, binary)))
+    assert (text.space.near, text.space.far) == pytest.approx((binary.space.near, binary.space.far))
+    (model / "points3D.bin").unlink()
+    assert load_scene(tmp_path).splits["train"].names == text.splits["train"].names
+
+
+def test_colmap_names_with_spaces_and_a_model_beside_its_images(tmp_path):
+    names = [f"shot{index // 2}{' 2 copy' * (1 - index % 2)}.png" for index in range(9)]
+    for index, name in enumerate(names):
+        save(tmp_path / "images" / name, noise(index))
+    assert_is(Shoot().colmap(tmp_path, "flat", names=names) / "flat")
+    for file in (tmp_path / "flat").iterdir():
+        file.rename(tmp_path / file.name)
+    assert_is(tmp_path)
+
+
+def test_a_fragment_in_json_names_the_larger_model(tmp_path, caplog):
+    Shoot().colmap(tmp_path, "colmap/sparse/1")
+    assert len(whole(Shoot().ngp(tmp_path, frames=Shoot().frames("images/{}.png")[:3]))) == 3
+    assert_names(caplog.text, "only 3 images", tmp_path / "colmap/sparse/1", "has 9")
+    assert_is(tmp_path / "colmap/sparse/1")
+
+
+def test_instant_ngps_enlarged_box_and_start_poses(tmp_path):
+    frames = [
+        {"file_path": frame["file_path"], "transform_matrix_start": frame["transform_matrix"], "time": 0}
+        for frame in Shoot().frames("images/{}.png")
+    ]
+    assert_is(Shoot().ngp(tmp_path, frames=frames, aabb=[[-1] * 3, [1] * 3], aabb_scale=8, latlong=False))
+    assert load_scene(tmp_path).space.kind == "unbounded"
+
+
+def test_training_views_are_never_called_held_out(tmp_path, caplog):
+    document = json.loads((Shoot().blender(tmp_path) / "transforms_train.json").read_text())
+    shutil.copytree(tmp_path / "train", tmp_path / "test")
+    for poses, expected in ((ring(), None), ([*ring()[:2], *ring(2, 5)], ["test/002", "test/003"])):
+        listing = document | {"frames": Shoot(poses).frames("test/{}")}
+        (tmp_path / "transforms_test.json").write_text(json.dumps(listing))
+        splits = load_scene(tmp_path).splits
+        assert (len(splits["train"]), ("test" in splits and splits["test"].names) or None) == (9, expected)
+    assert_names(caplog.text, "9 of the 9 test views are also training views", "2 of the 4")
+
+
+def test_heic_photos(tmp_path):
+    image = np.broadcast_to(np.linspace([0, 90, 250], [250, 120, 0], 32).astype(np.uint8), (24, 32, 3))
+    (Shoot().llff(tmp_path) / "images/004.png").unlink()
+    save(tmp_path / "images/004.HEIC", image.copy(), quality=95)
+    np.testing.assert_allclose(whole(tmp_path).image(4)[..., :3] * 255, image, atol=10)

@@ -206,7 +206,9 @@ def test_saves_follow_the_clock_and_tensorboard_gets_curves_and_previews(scene, 
 
 def test_photos_are_posed_once_and_only_those_photos_resume(scene, tmp_path, monkeypatch):
     posed, photos = [], shutil.copytree(scene / "train", tmp_path / "photos")
-    monkeypatch.setattr(sfm, "estimate_poses", lambda source, out: posed.append(shutil.copytree(scene, out)))
+    monkeypatch.setattr(
+        sfm, "estimate_poses", lambda source, out, masks: posed.append(shutil.copytree(scene, out))
+    )
     fastnerf.fit(photos, tmp_path / "run", steps=1, **FAST)
     fastnerf.fit(photos, tmp_path / "run", steps=1, overwrite=True, **FAST)
     moved = shutil.move(tmp_path / "run", tmp_path / "moved")
