@@ -104,7 +104,7 @@ def masks_of(source: Path, named: Path | str | None) -> list[ImageFile | None]:
         raise UserError(f"--masks are paired with photos by name, and {source} is a video.")
     photos = [] if source.is_file() else plain_photos(source)
     found = find_masks(photos, source, str(Path(named).expanduser()) if named else None) if photos else []
-    return [mask and mask.largest for mask in found]
+    return [mask.largest if mask else None for mask in found]
 
 
 def fingerprint(source: Path, masks: Iterable[ImageFile | None] = ()) -> str:
