@@ -8,7 +8,9 @@ from fastnerf import load_scene
 from fastnerf.config import Config
 from fastnerf.core.backend import Backend
 from fastnerf.models.nerf import FastNerf, PaperNerf
+from fastnerf.runs.check import checked
 from fastnerf.runs.run import Run
+from fastnerf.training import checkpoint
 from fastnerf.training.cuda_graph import Graphed
 from fastnerf.training.loop import Trainer
 from fastnerf_kernels.nerf import field_torch, render_torch
@@ -21,6 +23,12 @@ CONTENDERS = ["ours", "ours_fp32", "best_pytorch", "eager_fp32"]
 @pytest.fixture(scope="module")
 def scene(data):
     return load_scene(data and data / "nerf_synthetic/lego", Config(downscale=2, train_views=8))
+
+
+@pytest.fixture(scope="module")
+def backend(backend, scene):
+    """With the tiling that `fit` would take."""
+    return checked(backend, Config(), scene.space, None)
 
 
 @pytest.fixture(scope="module")
@@ -83,6 +91,22 @@ def fast(backend, scene, tiny):
         pass
     trainer.config, trainer.model.rate = Config(steps=10**9), lambda step, progress: 0.0
     return trainer
+
+
+@pytest.mark.parametrize("what", ["step", "frame"])
+def test_lego_run(measure, backend, data, tiny, what):
+    """A fixed state, so that the work is the same from one version to the next."""
+    if not data or tiny:
+        pytest.skip("it needs FASTNERF_DATA, at full size")
+    config = Config(downscale=1, batch_rays=4096, steps=10**9)
+    scene = load_scene(data / "nerf_synthetic/lego", config)
+    trainer = checkpoint.restore(data / "lego_run", FastNerf(config, scene.space, backend), scene)
+    trainer.model.rate, trainer.model.occupancy.adapt = lambda *_: 0.0, lambda *_: None
+    run, steps = Run(trainer.model, {}, None, None), trainer.train()
+    if what == "step":
+        measure(lambda: next(steps), "lego_run: a step of 4096 rays", rounds=16)
+    else:
+        measure(lambda: run.render_bytes(scene.splits["test"].cameras, 0), "lego_run: 800×800", rounds=1)
 
 
 def test_fast_step(measure, fast):

@@ -14,7 +14,8 @@ from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
-SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 120: 99 * 1024}
+SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
+PRODUCTS = {"wgmma.mma_async": "HGMMA", "tcgen05.mma": "UTCMMA", "mma.sync": "HMMA"}
 
 
 def compiled(function, arch):
@@ -49,7 +50,7 @@ def describe(kernel):
         "shared": kernel.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spills": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "mma": "HGMMA" if hopper else "HMMA" if "mma.sync" in ptx else None,
+        "mma": next((kind for name, kind in PRODUCTS.items() if name in ptx), None),
         # ptxas gave up on overlapping products, and waits after each.
         "serialised": hopper and sass.count("WARPGROUP.DEPBAR") >= sass.count("HGMMA"),
         "async_copies": "cp.async" in ptx,

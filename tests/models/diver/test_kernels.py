@@ -13,7 +13,6 @@ from tests.models.diver.fields import random_field, random_rays
 from tests.tolerance import assert_close
 
 LUCK = 2e-4  # fp16's rounding; in a single sum, PyTorch's errors may happen to cancel
-TARGETS = SHARED_BYTES | {100: 227 * 1024}
 
 
 def contenders(operation, device):
@@ -166,13 +165,13 @@ def launch(width, jitter, name, rectified=False):
 
 
 @pytest.mark.parametrize(
-    ("launches", "arch"), [*((launch_common, arch) for arch in TARGETS), (launch_others, 90)]
+    ("launches", "arch"), [*((launch_common, arch) for arch in SHARED_BYTES), (launch_others, 90)]
 )
 def test_kernels_compile(device, launches, arch):
     kernels = compiled(launches, arch)
     products = {"trace_kernel", "shade_kernel", "backward_kernel", "draw_kernel"}
     assert {kernel.name for kernel in kernels} == products | {"pack_kernel", "unpack_kernel"}
     for kernel in kernels:
-        assert kernel.shared <= TARGETS[arch], kernel
+        assert kernel.shared <= SHARED_BYTES[arch], kernel
         assert kernel.spills <= 512, kernel  # a lone warp cannot hold all of the wide decoder
         assert bool(kernel.mma) == (kernel.name in products) and not kernel.register_operands, kernel

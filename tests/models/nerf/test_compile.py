@@ -44,7 +44,7 @@ def test_kernels_fit(function, arch):
         assert kernel.shared <= SHARED_BYTES[arch], kernel
         assert kernel.spills <= MAX_SPILLS, kernel
         if kernel.name in PRODUCTS:
-            assert kernel.mma and (kernel.mma == "HGMMA") == (arch == 90), kernel
+            assert kernel.mma == {90: "HGMMA", 100: "UTCMMA"}.get(arch, "HMMA"), kernel
             assert kernel.async_copies and not kernel.serialised, kernel
     if (function, arch) == (launches, 90):  # only two kernels of each ring
         assert sum(kernel.register_operands for kernel in kernels) == 4
