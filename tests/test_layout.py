@@ -14,6 +14,7 @@ LEVELS = [
     "renderer",
     "outputs",
     "training",
+    "baselines",
     "viewer",
     "cli",
     "__main__",

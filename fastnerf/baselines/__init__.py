@@ -1,0 +1,1 @@
+"""An adapter through which nerfbaselines trains, renders and scores both methods."""
