@@ -114,22 +114,32 @@ def mesh(
     resolution: int | None = None,
     box: Box | None = None,
     level: float | None = None,
+    crop: Cropping = "saved",
+    triangles: int = 100_000,
+    texture: bool = False,
+    upright: bool = False,
+    points: int | None = None,
     device: Device = "auto",
     precision: Operands = "auto",
 ) -> None:
-    """Extract a coloured mesh in the scene's coordinates.
+    """Extract a coloured mesh of the subject, or a point cloud.
 
     Args:
         run: A run folder.
-        out: A .ply, .obj or .glb.
+        out: A .ply, .obj, .glb or .stl.
         resolution: Grid cells along the box's longest side: 384 on a GPU and 160 on a CPU.
-        box: Lowest corner then highest, in the scene's coordinates. By default, around what the cameras see.
-        level: Density at the surface; lower is fuller. By default, from where rays stop.
+        box: Lowest corner then highest, along the scene's axes. By default the crop, or around the subject.
+        level: Take the surface where density has this value, instead of fusing depth maps. Lower is fuller.
+        triangles: Simplify to at most this many.
+        texture: Bake the colours into a texture, for a .glb or an .obj.
+        upright: Centre it on the origin and stand it up, instead of keeping the scene's coordinates.
+        points: Write this many coloured points on the surface to a .ply, instead of triangles.
     """
     from fastnerf.outputs import meshing
     from fastnerf.runs import format as runs
 
-    meshing.mesh(runs.load(run, device, precision), out, resolution, box, level)
+    options = resolution, box, level, crop, triangles, texture, upright, points
+    meshing.mesh(runs.load(run, device, precision), out, *options)
 
 
 def import_checkpoint(
