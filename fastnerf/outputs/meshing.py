@@ -132,6 +132,9 @@ def _surface(run: Run, lattice: Lattice, views: list[View], level: float | None)
     if run.space.kind == "forward":
         inner = ((vertices >= 1) & (vertices <= lattice.shape)).all(axis=1)
         faces = faces[(inner & seen[tuple(vertices.round().astype(int).T)])[faces].all(axis=1)]
+        (a, b, c), eyes = vertices[faces.T] - 1, [view.eye.cpu().numpy() for view in views]
+        normals = np.cross(b - a, c - a)
+        faces = faces[np.any([(normals * (eye - a)).sum(axis=1) > 0 for eye in eyes], axis=0)]
     if not len(faces):
         return None
     surface: Any = trimesh.Trimesh(vertices - 1, faces, process=False)
