@@ -68,7 +68,7 @@ class Trainer:
 
     def _advance(self) -> None:
         if self.step % PERIOD == 0:
-            self.batches.reweigh(early=self.step < 500 and self.progress < 0.1)
+            self.batches.reweigh(early=self.step < 500)
         batch = self.batches.of_step(self.step, lambda first: self._reseed(2 * first))
         self._reseed(2 * self.step + 1)
         self._maintain(self.progress)

@@ -47,11 +47,10 @@ def speck(request, tmp_path_factory):
 @pytest.mark.parametrize("settings", [{"recipe": "paper", "coarse_samples": 12, "fine_samples": 6}, {}])
 def test_every_seed_learns_a_small_object(speck, settings, seed):
     training = trainer(
-        speck, choose("cpu"), steps=1500 if settings else 100, batch_rays=32, seed=seed, **settings
+        speck, choose("cpu"), steps=150 if settings else 100, batch_rays=32, seed=seed, **settings
     )
     for _ in training.train():
-        if training.step == 100:
-            break
+        pass
     split = speck.splits["train"]
     xy = torch.tensor([[SIZE / 2, SIZE / 2], [2.5, SIZE / 2]])
     rays = speck.space.rays(*split.cameras.rays(torch.tensor([0]), xy))
