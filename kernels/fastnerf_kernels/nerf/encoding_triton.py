@@ -35,15 +35,15 @@ def point_on_ray(origin: tl.tuple, direction: tl.tuple, t: tl.tensor, RADIUS: tl
 
 @triton.jit
 def sine_and_cosine(angle: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """To 5e-5, for angles to 4e5, in far fewer instructions than `tl.sin`."""
+    """To 1e-5, for angles to 4e5, in far fewer instructions than `tl.sin`."""
     turns = tl.floor(angle * 0.15915494309189535 + 0.5)
     # 2π in two parts. The first has 8 bits, so its product with a whole number of turns is exact.
     x = (angle - turns * 6.28125) - turns * 1.9353071795864769e-3
     xx = x * x
     # Least-squares fits over one turn.
     sine = 0.9999779 + xx * (-0.16662206 + xx * (8.3080242e-3 + xx * (-1.9250495e-4 + xx * 2.1406663e-6)))
-    cosine = 0.99995665 + xx * (-0.49978106 + xx * (4.1488973e-2 + xx * (-1.3379737e-3 + xx * 1.8718892e-5)))
-    return x * sine, cosine
+    tail = 4.1659461e-2 + xx * (-1.3857769e-3 + xx * (2.418972e-5 + xx * -2.1913777e-7))
+    return x * sine, 0.99999916 + xx * (-0.49999388 + xx * tail)
 
 
 @triton.jit
