@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import psutil
 import torch
+import torch.nn.functional as F
 
 from fastnerf.config import Box, checked_box
 from fastnerf.core.crop import Crop
@@ -27,6 +28,7 @@ FORMATS = (".ply", ".obj", ".glb", ".stl")
 BYTES_PER_POINT = 40
 SMOOTHING = 0.8  # cells
 SPECK = 0.01  # a piece with less than this share of the largest one's triangles is dropped
+GRAZING = 0.1  # an open sheet keeps the faces that have a larger cosine toward the cameras
 MARGIN = 0.05  # round the subject
 
 
@@ -132,9 +134,10 @@ def _surface(run: Run, lattice: Lattice, views: list[View], level: float | None)
     if run.space.kind == "forward":
         inner = ((vertices >= 1) & (vertices <= lattice.shape)).all(axis=1)
         faces = faces[(inner & seen[tuple(vertices.round().astype(int).T)])[faces].all(axis=1)]
-        (a, b, c), eyes = vertices[faces.T] - 1, [view.eye.cpu().numpy() for view in views]
-        normals = np.cross(b - a, c - a)
-        faces = faces[np.any([(normals * (eye - a)).sum(axis=1) > 0 for eye in eyes], axis=0)]
+        a, b, c = torch.tensor(vertices[faces.T] - 1)
+        normals = torch.linalg.cross(b - a, c - a)
+        facing = torch.stack([F.cosine_similarity(normals, view.eye.cpu() - a, eps=1e-20) for view in views])
+        faces = faces[(facing.mean(dim=0) > GRAZING).numpy()]
     if not len(faces):
         return None
     surface: Any = trimesh.Trimesh(vertices - 1, faces, process=False)

@@ -22,10 +22,7 @@ def test_an_off_centre_ball_comes_out_where_it_is(kind, suffix, tmp_path):
     mesh(ball_run(kind), tmp_path / f"a{suffix}", resolution=40)
     surface = trimesh.load(tmp_path / f"a{suffix}", force="mesh")
     seen = surface.vertices[:, 0] > float(CENTRE[0]) - RADIUS / 2  # no camera looks from below
-    error = np.abs(radii(surface) - RADIUS)[seen]
-    assert np.quantile(error, 0.8) < 0.2 and error.max() < (
-        0.8 if kind == "forward" else 0.3
-    )  # a sheet's rim curls
+    assert np.abs(radii(surface) - RADIUS)[seen].max() < 0.3
     assert surface.area > (0.2 if kind == "forward" else 0.7) * 4 * math.pi * RADIUS**2
     assert ((surface.triangles_center - CENTRE.numpy()) * surface.face_normals).sum(axis=1).min() > 0
     expected = colour(torch.tensor(surface.vertices)).numpy()
