@@ -40,7 +40,7 @@ def serve(run: Run, host: str = "127.0.0.1", port: int = 8080, training: bool = 
         # viser runs coroutines one at a time and in order, so no callback needs a lock.
         @server.on_client_connect
         async def _(client: object) -> None:
-            painter.tabs = [*painter.tabs, Tab(client, stage, training)]
+            painter.tabs = [*painter.tabs, Tab(client, stage)]
 
         @server.on_client_disconnect
         async def _(client: object) -> None:

@@ -96,8 +96,8 @@ class Painter:
 
     def _update(self, tab: Tab) -> bool:
         """Draw the tab's next picture, if one is due. Says whether there was work."""
-        if self.training and tab.status.value != self.run.status:
-            tab.status.value = self.run.status
+        if self.training:
+            tab.say(self.run.status)
         state, start = tab.wanted(), time.monotonic()
         moved = state != tab.state
         if not moved and start < tab.due:

@@ -1,5 +1,6 @@
 """One browser tab: its controls, its camera and its markers."""
 
+import html
 import math
 from typing import Any
 
@@ -18,7 +19,7 @@ CLEARANCE = 8  # a marker within so many of its sizes would cover the view
 
 
 class Tab:
-    def __init__(self, client: Any, stage: Stage, training: bool) -> None:
+    def __init__(self, client: Any, stage: Stage) -> None:
         self.client, self.stage, gui = client, stage, client.gui
         self.state: tuple = ()  # the camera and the controls in the picture last sent,
         self.rays = 0  # its size,
@@ -26,7 +27,7 @@ class Tab:
         self.visited: Cameras | None = None  # the camera last looked through
         self.cameras: list[Any] = []  # the training cameras' markers, made when first wanted
 
-        self.status = gui.add_text("Status", "", multiline=True, disabled=True, visible=training)
+        self.status = gui.add_html("")
         self.layer = gui.add_dropdown("Show", ("colour", "depth", "opacity"))
         side = 1024 if stage.run.model.backend.gpu else 384
         self.side = gui.add_slider("Resolution", 64, 2048, 32, side, hint="Longer side")
@@ -60,8 +61,13 @@ class Tab:
         controls = self.layer.value, self.side.value, self.box.crop
         return *camera.wxyz.round(5), *camera.position.round(5), *lens, *controls
 
+    def say(self, text: str) -> None:
+        content = f'<p role="status" style="margin: 0 0.75em 0.5em; font-size: 0.8em">{html.escape(text)}</p>'
+        if content != self.status.content:
+            self.status.content = content
+
     def say_goodbye(self, title: str, body: str) -> None:
-        self.status.value, self.status.visible = f"{title}. {body}", True
+        self.say(f"{title}. {body}")
         self.client.add_notification(title, body, auto_close_seconds=20)
         self.client.flush()
 

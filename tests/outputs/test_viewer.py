@@ -128,7 +128,7 @@ def test_tabs_are_independent_and_keyframes_outlive_the_viewer(page, tmp_path):
         assert field(page, "Path").input_value() == "keyframes: 1"
         assert not field(page, "Training cameras").is_checked()
         raise KeyboardInterrupt
-    eventually(lambda: "has stopped" in field(page, "Status").input_value())
+    eventually(lambda: "has stopped" in page.inner_text("p[role=status]"))
     with serve(run, port=0, training=False) as url:
         page.goto(url)
         eventually(lambda: field(page, "Path").input_value() == "keyframes: 1")
@@ -167,11 +167,11 @@ def test_training_ends_on_a_sharp_picture_and_the_next_run_takes_over(page, tmp_
     with serve(run, port=0) as url:
         page.goto(url)
         run.status = "step 7"
-        eventually(lambda: field(page, "Status").input_value() == "step 7")
+        eventually(lambda: page.inner_text("p[role=status]") == "step 7")
         drag(page, 0)
         density[0] = 1
-    eventually(lambda: "finished" in field(page, "Status").input_value())
-    assert str(run.folder) in field(page, "Status").input_value()
+    eventually(lambda: "finished" in page.inner_text("p[role=status]"))
+    assert str(run.folder) in page.inner_text("p[role=status]")
     assert field(page, "Frame").input_value().startswith("384×288")
     eventually(lambda: shows(page, run, start(run)))
 
