@@ -76,6 +76,7 @@ def main(module, function, arch):
     kernels, run = {}, JITFunction.run
 
     def compile_only(self, *args, warmup, **kwargs):
+        assert kwargs["enable_fp_fusion"], self  # Triton 3.9 warns without it, and 3.10 turns it off
         kernel = run(self, *args, warmup=True, **kwargs)
         kernels[kernel.hash] = kernel
 

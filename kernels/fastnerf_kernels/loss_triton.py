@@ -124,7 +124,14 @@ class _PixelLoss(torch.autograd.Function):
         tiles, error = record or (None, None)
         _launch(rgb, opacity, exposure, *targets, sums_ptr=sums, tiles_ptr=tiles)
         total_kernel[(1,)](
-            sums, rest, loss, error, programs, max(32, triton.next_power_of_2(programs)), num_warps=1
+            sums,
+            rest,
+            loss,
+            error,
+            programs,
+            max(32, triton.next_power_of_2(programs)),
+            num_warps=1,
+            enable_fp_fusion=True,
         )
         ctx.save_for_backward(rgb, opacity, exposure, *targets)
         return loss

@@ -287,6 +287,7 @@ class Descent(optim_torch.Descent):
             max_scale=float(self.max_scale),
             BLOCK=triton.next_power_of_2(len(self.slots)),
             num_warps=1,
+            enable_fp_fusion=True,
         )
 
     def _orthogonalise(self) -> None:
@@ -294,7 +295,9 @@ class Descent(optim_torch.Descent):
         matrices, height, width = self.batch.shape
         common = {"batch_ptr": self.batch, "grams_ptr": self.grams, "SLAB": SLAB, **self.shape}
         for left in reversed(range(optim_torch.ITERATIONS)):
-            gram_kernel[(width // GRAM["TILE"], width // GRAM["TILE"], matrices)](**common, **GRAM)
+            gram_kernel[(width // GRAM["TILE"], width // GRAM["TILE"], matrices)](
+                **common, **GRAM, enable_fp_fusion=True
+            )
             quintic_kernel[(height // QUINTIC["TILE"], matrices)](
                 parameters=None if left else self.matrices,
                 tensors_ptr=self.tensors,

@@ -93,7 +93,9 @@ class _Pack(torch.autograd.Function):
     def forward(ctx: Any, unit: float, *layers: Tensor) -> Tensor:
         width = len(layers[0])
         packed = layers[0].new_empty(next(shape for shape in SHAPES if shape[1] == width))
-        pack_kernel[(width,)](layers[::2], layers[1::2], packed, unit, W=width, enable_fp_fusion=True)
+        pack_kernel[(width,)](
+            layers[::2], layers[1::2], packed, unit, W=width, num_warps=1, enable_fp_fusion=True
+        )
         ctx.save_for_backward(*layers)
         ctx.unit = unit
         return packed
@@ -104,7 +106,7 @@ class _Pack(torch.autograd.Function):
         layers, width = ctx.saved_tensors, d_packed.shape[1]
         d_layers = tuple(map(torch.empty_like, layers))
         tensors = layers[::2], layers[1::2], d_layers[::2], d_layers[1::2], d_packed.contiguous()
-        unpack_kernel[(width,)](*tensors, ctx.unit, W=width, enable_fp_fusion=True)
+        unpack_kernel[(width,)](*tensors, ctx.unit, W=width, num_warps=1, enable_fp_fusion=True)
         return None, *d_layers
 
 

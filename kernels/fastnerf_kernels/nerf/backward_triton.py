@@ -202,7 +202,7 @@ def field_backward(
         # Four slabs of 64 take 192 KB, which only Hopper spares.
         depth = {"SLAB": 64, "STAGES": 4} if arch == 90 else {"SLAB": 32, "STAGES": 3}
         weight_gradient_kernel[(len(pieces), splits)](
-            pieces_ptr=pieces, partial_ptr=partial, num_warps=8, **depth, **window
+            pieces_ptr=pieces, partial_ptr=partial, num_warps=8, enable_fp_fusion=True, **depth, **window
         )
         if visit and (kept := min(int(live.total), most)) > start:
             rows = torch.arange(start, min(start + chunk, kept), device=device)

@@ -70,7 +70,7 @@ def pack(field: Field) -> Packed:
     matrices = joined.new_empty(len(sources) - layout.LAYERS, WIDTH, dtype=torch.float16)
     biases = joined.new_empty(layout.LAYERS, WIDTH)
     pack_kernel[(triton.cdiv(sources.numel(), BLOCK.value),)](
-        joined, sources, matrices, biases, matrices.numel(), biases.numel()
+        joined, sources, matrices, biases, matrices.numel(), biases.numel(), enable_fp_fusion=True
     )
     return Packed(matrices, biases, joined)
 
@@ -85,7 +85,7 @@ def unpack(
     sources = _sources(tuple(x.shape for x in field.weights), partial.device)
     d_joined = torch.empty_like(packed.joined)
     unpack_kernel[(triton.cdiv(sources.numel(), BLOCK.value),)](
-        partial, sources, factor, d_joined, sources.numel(), SPLITS=len(partial)
+        partial, sources, factor, d_joined, sources.numel(), SPLITS=len(partial), enable_fp_fusion=True
     )
     if len(field.weights) > FEATURE:
         feature, of_feature, _ = _fold_operands(packed.joined, field)
