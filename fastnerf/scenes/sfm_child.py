@@ -43,12 +43,12 @@ class Effort(NamedTuple):
     threshold: float  # the least contrast of one
     doubled_below: int  # COLMAP doubles every image first, which usually only small ones need
     lens: str  # for a camera with many images; those with few get SIMPLE_RADIAL
-    guided: bool  # whether pairs are matched again along their epipolar lines
 
 
+# Guided matching and fewer inliers place more photos too, but some of those tens of degrees off.
 EFFORTS = (
-    Effort("Finding features", 2500, 0.004, 1000, "OPENCV", False),
-    Effort("Trying again with more features and a simpler lens", 8192, 0.002, 10**9, "SIMPLE_RADIAL", True),
+    Effort("Finding features", 2500, 0.004, 1000, "OPENCV"),
+    Effort("Trying again with more features and a simpler lens", 8192, 0.002, 10**9, "SIMPLE_RADIAL"),
 )
 
 
@@ -94,12 +94,11 @@ def _attempt(
             )
             pycolmap.match_image_pairs(
                 database,
-                pycolmap.FeatureMatchingOptions(num_threads=job["threads"], guided_matching=effort.guided),
+                pycolmap.FeatureMatchingOptions(num_threads=job["threads"]),
                 pycolmap.ImportedPairingOptions(match_list_path=listing, block_size=PAIRS_A_BLOCK),
             )
         _stage("Placing cameras", len(names))
         options = pycolmap.IncrementalPipelineOptions(MAPPING | {"num_threads": job["threads"]})
-        options.triangulation.ignore_two_view_tracks = not start  # such points bridge the gaps in a capture
         models = pycolmap.incremental_mapping(database, job["images"], scratch, options, input_path=start)
         return sorted(models.values(), key=lambda model: -model.num_reg_images())
 

@@ -34,8 +34,8 @@ def find_strays(
         ).tolist()
 
     far = isolated(cameras.positions)
-    points, colours = matches.points[matches.located], matches.colours[matches.located]
-    sources = np.array(references)[matches.located.nonzero()[0]]
+    rows, columns = (x[:: 1 + len(cameras) // 5000] for x in matches.located.nonzero())  # to bound memory
+    points, colours, sources = matches.points[rows, columns], matches.colours[rows, columns], np.array(references)[rows]
     places, inside = cameras.project(points)
     share = inside.float().mean(dim=1).numpy()
     blind = share < 0.25 * np.percentile(share, 25)

@@ -9,12 +9,15 @@ import tempfile
 from contextlib import nullcontext
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import fastnerf
 from fastnerf.models.nerf.network import Network
 from fastnerf.runs import format as runs
+from tests.scenes.studio import Studio, dome
+from tests.scenes.writers import look_at, save
 
 STORED = Path(__file__).parent / "stored"
 SHARED = {"downscale": 40, "train_views": 4, "batch_rays": 32, "device": "cpu", "precision": "fp32"}
@@ -50,6 +53,21 @@ def test_stored_runs_open(version, tmp_path):
         )
         assert json.loads((tmp_path / name / runs.MANIFEST).read_bytes())["format"] == runs.FORMAT
         assert fastnerf.load(tmp_path / name, "cpu").history
+
+
+def test_a_run_of_format_1_reads_its_scene_as_it_did(tmp_path):
+    """Its stray camera is kept, and its masks/ folder stays unused."""
+    stated = [look_at((90, 40, 70)) if index == 3 else pose for index, pose in enumerate(dome())]
+    scene, out = Studio().write(tmp_path / "scene", dome(), stated), tmp_path / "run"
+    for index in range(20):
+        save(scene / f"masks/{index:02}.png", np.tri(54, 72, dtype=np.uint8))
+    assert len(fastnerf.load_scene(scene).splits["train"]) == 16
+    fastnerf.fit(scene, out, steps=1, batch_rays=8, check_cameras=False, mask_meaning="listed")
+    content = json.loads((out / runs.MANIFEST).read_bytes())
+    del content["config"]["check_cameras"], content["config"]["mask_meaning"]
+    (out / runs.MANIFEST).write_text(json.dumps(content | {"format": 1}))
+    train = runs.open_scene(fastnerf.fit(scene, out, steps=2, resume=True)).splits["train"]
+    assert (len(train), train.masked) == (17, False)
 
 
 def narrow(run):
