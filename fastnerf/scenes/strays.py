@@ -35,7 +35,11 @@ def find_strays(
 
     far = isolated(cameras.positions)
     rows, columns = (x[:: 1 + len(cameras) // 5000] for x in matches.located.nonzero())  # to bound memory
-    points, colours, sources = matches.points[rows, columns], matches.colours[rows, columns], np.array(references)[rows]
+    points, colours, sources = (
+        matches.points[rows, columns],
+        matches.colours[rows, columns],
+        np.array(references)[rows],
+    )
     places, inside = cameras.project(points)
     share = inside.float().mean(dim=1).numpy()
     blind = share < 0.25 * np.percentile(share, 25)
