@@ -3,7 +3,8 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -66,18 +67,13 @@ class Renderer(nn.Module):
         """A copy of a trained NeRF, on the run's device. It takes rays in the scene's own coordinates."""
         if not isinstance(model := run.model, FastNerf | PaperNerf):
             raise UserError(f"A Renderer takes a NeRF run, not one of --method {run.config.method}.")
-        config = run.config
         with torch.random.fork_rng(devices=[]):
-            made = cls(
-                pos_freqs=config.pos_freqs,
-                dir_freqs=config.dir_freqs,
-                view_dirs=config.view_dirs,
-                precision=precision,
-            )
+            made = cls()
+        made.config = replace(run.config, precision=precision)
         made.space, made.network = run.space, copy.deepcopy(model.network)
         made.occupancy = copy.deepcopy(model.occupancy) if isinstance(model, FastNerf) else None
         if made.occupancy:
-            made.occupancy.keep_occupied()
+            made.occupancy.adopt_finest()
         return made
 
     def forward(
@@ -124,12 +120,24 @@ class Renderer(nn.Module):
     def normals(self, points: Tensor) -> Tensor:  # [N, 3] -> [N, 3]
         """Unit vectors along which density falls fastest."""
         differentiable, slopes = torch.is_grad_enabled(), []
-        with self._running(), torch.enable_grad():
+        with self._running(), torch.inference_mode(False), torch.enable_grad():
             for chunk in points.split(field_torch.chunk_samples(points.device)):
-                chunk = chunk if differentiable and chunk.requires_grad else chunk.detach().requires_grad_()
+                if not (differentiable and chunk.requires_grad):
+                    chunk = chunk.detach().clone().requires_grad_()
                 total = self._raw(chunk, chunk.detach())[:, 3].sum()
                 slopes += torch.autograd.grad(total, chunk, create_graph=differentiable)
         return -F.normalize(torch.cat(slopes), dim=1)
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {"space": asdict(self.space), "recipe": self.config.recipe, "bands": self.bands}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        """Called before the network and the grid are loaded."""
+        if (state["space"], state["recipe"]) != (asdict(self.space), self.config.recipe):
+            raise UserError(
+                "That state is of a Renderer with another box or run. Make this one in the same way."
+            )
+        self.bands = state["bands"]
 
     @contextmanager
     def _running(self) -> Iterator[backend.Backend]:
@@ -189,6 +197,8 @@ class Renderer(nn.Module):
         t = t.float()
         if intervals is None:
             intervals = torch.cat([t.diff(dim=1), t[:, -2:].diff(dim=1)], dim=1)
+        if not (t.is_cuda and torch.cuda.is_current_stream_capturing()) and (intervals < 0).any():
+            raise UserError("t must ascend along each ray, and no interval may be negative")
         delta = intervals.float().expand_as(t) * rays.directions.norm(dim=1, keepdim=True)
         return Samples(*rays, t, delta, torch.full_like(t[:, 0], t.shape[1], dtype=torch.int32))
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 import fastnerf
 from fastnerf import Renderer, UserError
+from fastnerf.core.backend import Backend
 from fastnerf_kernels.nerf import field_torch
 from fastnerf_kernels.nerf.render_torch import Samples, definition
 
@@ -92,6 +93,46 @@ def test_a_runs_copy_draws_what_the_run_does_and_trains_apart(tmp_path, settings
     assert all(x.grad is None for x in run.model.parameters())
 
 
+def test_pytorch_in_fp16_needs_no_loss_scale_either():
+    renderer, batch = made().eval(), rays("cpu", 3)
+    found = []
+    for dtype in (torch.float32, torch.float16):
+        renderer._chosen[torch.device("cpu")] = Backend(torch.device("cpu"), dtype)
+        found += torch.autograd.grad(1e-7 * renderer(*batch).rgb.sum(), renderer.network.weights["0"])
+    assert (found[1] - found[0]).norm() < 0.1 * found[0].norm()
+
+
+@pytest.mark.parametrize("changed", ["t", "weight"])
+def test_a_change_in_place_before_the_backward_pass_raises(changed):
+    renderer, t = made(), torch.linspace(1, 3, 5).repeat(12, 1)
+    loss = renderer(*rays("cpu"), t).rgb.sum()
+    with torch.no_grad():
+        (t if changed == "t" else renderer.network.weights["3"]).add_(0.3)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_inference_mode_works_and_leaves_gradients_working():
+    field_torch._columns.cache_clear()
+    renderer, batch = made(), rays("cpu")
+    with torch.inference_mode():
+        renderer(*batch)
+        normals = renderer.normals(batch[0].clone())
+    torch.testing.assert_close(normals, renderer.normals(batch[0]))
+    assert torch.autograd.grad(renderer(*batch).rgb.sum(), batch[0])[0].any()
+
+
+def test_a_saved_state_loads_only_where_it_means_the_same(tmp_path):
+    renderer, batch = made().eval(), rays("cpu")
+    renderer.bands = torch.rand(3)
+    torch.save(renderer.state_dict(), tmp_path / "state")
+    other = made().eval()
+    other.load_state_dict(torch.load(tmp_path / "state"))
+    assert torch.equal(other(*batch).rgb, renderer(*batch).rgb)
+    with pytest.raises(UserError, match="another box"):
+        Renderer((-1, -1, -1, 1, 1, 1), pos_freqs=3).load_state_dict(renderer.state_dict())
+
+
 def test_autocast_and_empty_batches_change_nothing():
     renderer, batch = made().eval(), rays("cpu")
     with torch.autocast("cpu"):
@@ -107,6 +148,7 @@ def test_autocast_and_empty_batches_change_nothing():
         (lambda r, o, d: r(o, d[:5]), r"directions must be \(12, 3\)"),
         (lambda r, o, d: r(o, d, torch.ones(12)), "t must be"),
         (lambda r, o, d: r(o, d, intervals=torch.ones(12, 4)), "intervals need t"),
+        (lambda r, o, d: r(o, d, -torch.arange(4.0).expand(12, 4)), "t must ascend"),
         (lambda r, o, d: r.half()(o, d), "must stay float32"),
         (lambda r, o, d: r.density(o[:, :2]), "points must be"),
     ],

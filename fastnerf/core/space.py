@@ -109,6 +109,7 @@ class Space:
 
 
 @cache
+@torch.inference_mode(False)  # a later caller may want gradients
 def constant(values: tuple, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
     """A tensor uploaded once and kept: a CUDA graph cannot hold a copy from the host. Do not modify it."""
     return torch.tensor(values, dtype=dtype, device=device)

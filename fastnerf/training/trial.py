@@ -50,6 +50,7 @@ WARM_STEPS, COMPARED_STEPS, FIRST_COMPARED = 5, 2, 64
 MULTIPLE = 3
 FLOORS = {"pixels": 0.01, "gradient": 0.12, "step": 0.25}
 PADDED = 1024  # no backend pads a ray to more samples
+FLIPS = 1e-3  # of the paper's pixels: its last interval is endless, so one rounded sign changes a whole pixel
 FEW = 16  # so few numbers may all lie near zero by chance
 PATIENCE = 300  # seconds after which a child is taken to have hung
 
@@ -96,7 +97,7 @@ class Trial:
         _advance(trainer, WARM_STEPS)
         rounds, steps = [], 1 + hardware.properties(self.fused.device)[1] // 10
         for _ in range(5):
-            trainer.step = LEAP + 1  # no upkeep falls due, so each round has much the same work
+            trainer.step = LEAP + 1  # no probes fall due, so each round has much the same work
             self.fused.synchronize()
             start = time.perf_counter()
             _advance(trainer, steps)
@@ -139,7 +140,8 @@ class Trial:
             kind, size = name.partition(" ")[0], sizes[name]
             if truth.numel() < FEW:
                 size = max(size, statistics.median(sizes[x] for x in sizes if x.startswith(kind)))
-            error, expected = (_error(x[name], truth, size) for x in (fused, plain))
+            spared = FLIPS if kind == "pixels" and self.config.recipe == "paper" else 0
+            error, expected = (_error(x[name], truth, size, spared) for x in (fused, plain))
             allowed = max(FLOORS[kind], MULTIPLE * expected if expected < 1 else 1)
             self.figures.append(
                 f"stage {stage} {name}: error {error:.4f}, PyTorch's {expected:.4f}, allowed {allowed:.4f}"
@@ -228,8 +230,12 @@ def _next_stage(trainer: Trainer) -> bool:
     return False
 
 
-def _error(value: Tensor, truth: Tensor, size: float) -> float:
-    error = (value.double() - truth.double()).square().mean().sqrt() / max(size, 1e-30)
+def _error(value: Tensor, truth: Tensor, size: float, spared: float) -> float:
+    """Leaves out the worst `spared` share of the numbers, unless one is not finite."""
+    squares = (value.double() - truth.double()).square().flatten()
+    if spared and squares.isfinite().all():
+        squares = squares.sort().values[: len(squares) - int(spared * len(squares))]
+    error = squares.mean().sqrt() / max(size, 1e-30)
     return float(error.nan_to_num(torch.inf, torch.inf))
 
 

@@ -17,6 +17,7 @@ from fastnerf.runs import check
 from fastnerf.runs.check import Job, Verdict
 from fastnerf.training import trial
 from fastnerf.training.loop import Trainer
+from fastnerf_kernels.nerf import occupancy_torch
 
 NERF, DIVER = {}, {"method": "diver32"}
 CARD = Backend(torch.device("cuda:0"), torch.float16, fused=True)
@@ -48,6 +49,17 @@ def test_right_kernels_pass_in_every_stage(definitions_as_kernels, settings, spa
     verdict = attempt(settings, space, timed=True)
     assert verdict.outcome == "passed" and verdict.seconds > 0, verdict
     assert any(line.startswith(f"stage {stages} gradient") for line in verdict.figures)
+
+
+def test_density_noise_is_the_same_however_far_the_kernels_pad_a_ray(definitions_as_kernels, monkeypatch):
+    def padded(*arguments):
+        t, *rest = occupancy_torch.march(*arguments)
+        return torch.nn.functional.pad(t, (0, 9)), *rest
+
+    monkeypatch.setattr(
+        Backend, "op", lambda self, f: padded if self.fused and f is occupancy_torch.march else f
+    )
+    assert attempt(NERF, "forward").outcome == "passed"
 
 
 def test_one_wrong_gradient_fails_however_small_its_parameter(definitions_as_kernels, monkeypatch):

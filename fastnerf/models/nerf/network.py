@@ -46,7 +46,7 @@ class Network(nn.Module):
 
 
 def density_noise(deviation: float, t: Tensor) -> Tensor | None:
-    return torch.empty_like(t).normal_(std=deviation) if deviation else None
+    return torch.randn_like(t).mul_(deviation) if deviation else None
 
 
 def step_memory(samples: int, backend: Backend) -> int:

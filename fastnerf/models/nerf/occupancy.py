@@ -134,8 +134,9 @@ class Occupancy(nn.Module):
         self.step.mul_((spent[0] / (budget * spent[1])).nan_to_num(1).sqrt().clamp(0.8, 1.1))
         self.step.clamp_(self.diagonal / LENGTH, self.diagonal / FIRST_LENGTH)
 
-    def keep_occupied(self) -> None:
-        """Make the optical depths agree with `occupied`. A model file holds only that."""
+    def adopt_finest(self) -> None:
+        """Become what a model file holds, ready to train on: `finest`, with optical depths to match."""
+        self.restore({"occupied": self.finest, "step": self.step})
         self.grid.copy_(self.occupied)
 
     def forget(self) -> None:

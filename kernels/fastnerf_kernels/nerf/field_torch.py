@@ -66,6 +66,7 @@ class Field(NamedTuple):
 
 
 @cache
+@torch.inference_mode(False)  # a later caller may want gradients
 def _columns(inputs: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Each encoded column's frequency, and whether it is a cosine."""
     triple = torch.arange(inputs, device=device) // 3 - 1

@@ -11,13 +11,14 @@ import triton.language as tl
 from torch import Tensor
 
 from fastnerf_kernels.composite_triton import blend_backward
+from fastnerf_kernels.nerf import render_torch
 from fastnerf_kernels.nerf.field_triton import activate
 from fastnerf_kernels.nerf.forward_triton import Kept
 from fastnerf_kernels.nerf.render_torch import Options, Samples
 
 RAYS, BLOCK = tl.constexpr(4), tl.constexpr(32)  # a tile is rays by consecutive samples
 PROGRAMS = tl.constexpr(1024)  # at most
-LARGEST = tl.constexpr(4.0)  # gradient, once scaled for fp16: it may grow 16,000 times on its way back
+LARGEST = tl.constexpr(render_torch.LARGEST)
 
 
 class Live(NamedTuple):

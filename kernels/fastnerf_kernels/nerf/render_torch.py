@@ -14,6 +14,8 @@ from torch import Tensor
 from fastnerf_kernels.composite_torch import ray_weights
 from fastnerf_kernels.nerf.field_torch import Field, activate, chunk_samples, raw_outputs
 
+LARGEST = 4.0  # raw gradient, once scaled for fp16: it may grow 16,000 times on its way back
+
 
 class Samples(NamedTuple):
     origins: Tensor  # [R, 3]
@@ -142,28 +144,37 @@ class _Recompute(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, raw: Tensor, operands: Field, samples: Samples, options: Options, *_: Tensor
+        ctx: Any, raw: Tensor, operands: Field, samples: Samples, options: Options, *tensors: Tensor
     ) -> Tensor:
         ctx.inputs = operands, samples, options
+        ctx.save_for_backward(*tensors)
         return raw
 
     @staticmethod
     def backward(ctx: Any, d_raw: Tensor) -> tuple[Tensor | None, ...]:
         first_derivative_only()
-        field, samples, options = ctx.inputs
+        (field, samples, options), _ = (
+            ctx.inputs,
+            ctx.saved_tensors,
+        )  # raises if one has been changed in place
         leaves, geometry = [x.requires_grad_() for x in field.weights + field.biases], Geometry(samples)
         totals = [torch.zeros_like(leaf, dtype=d_raw.dtype) for leaf in leaves]
-        live = live_samples(d_raw.abs().sum(dim=2), options.cutoff).nonzero()
-        if len(live) > (most := options.capacity(samples)):
-            d_raw = d_raw * (len(live) / most)
+        size = d_raw.abs().sum(dim=2)
+        live, scale = live_samples(size, options.cutoff).nonzero(), 1.0
+        if options.dtype == torch.float16 and len(live):
+            scale = 2.0 ** math.floor(math.log2(LARGEST / max(float(size.nan_to_num(0, 0).max()), 1e-30)))
+        factor = max(len(live) / (most := options.capacity(samples)), 1) / scale
+        if len(live) > most:
             live = live[torch.arange(most, device=live.device) * len(live) // most]
         chunks = len(live) // (2 * chunk_samples(d_raw.device)) + 1
         for ray, index in (chunk.T for chunk in live.tensor_split(chunks) if len(chunk)):
             with torch.enable_grad():
                 raw = raw_outputs(field, *geometry.points(ray, index))
             found = torch.autograd.grad(
-                raw, leaves + geometry.leaves, d_raw[ray, index], materialize_grads=True
+                raw, leaves + geometry.leaves, scale * d_raw[ray, index], materialize_grads=True
             )
             torch._foreach_add_(totals, found[: len(leaves)])
-            geometry.add(ray, index, found[len(leaves) :])
+            geometry.add(ray, index, [factor * x for x in found[len(leaves) :]])
+        if factor != 1:
+            torch._foreach_mul_(totals, factor)
         return None, None, None, None, *geometry.totals, *totals

@@ -19,12 +19,13 @@ def render(field: Field, samples: Samples, options: Options) -> Rendered:
     kinds = options.dtype, samples.t.dtype, samples.counts.dtype
     if kinds != (torch.float16, torch.float32, torch.int32):
         raise ValueError(f"need fp16 operands, fp32 t and int32 counts: {kinds}")
-    if samples.t.numel() * SAVED >= 2**31:
-        raise ValueError(f"{tuple(samples.t.shape)} samples would overflow 32-bit offsets; split the rays")
     dense = {k: v.contiguous() for k, v in samples._asdict().items() if v is not None and k != "delta"}
     samples = samples._replace(**dense)
     tensors = *samples, *field.weights, *field.biases
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
+    save = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+    if samples.t.numel() * (SAVED if save else 1) >= 2**31 or 3 * len(samples.t) >= 2**31:
+        raise ValueError(f"{tuple(samples.t.shape)} samples would overflow 32-bit offsets; split the rays")
+    if save:
         return Rendered(*_Render.apply(field, options, *tensors))
     return forward(field, pack(field), samples, options, save=False)[0]
 
