@@ -127,8 +127,8 @@ def _jobs(
     rows = combinations(sweep) if sweep else paper_rows(Config(**settings), len(scene.splits["train"]))
     downscale: Settings = {}  # left to itself, it might differ between rows
     for (name, changes), (ending, seed) in itertools.product(rows.items(), repeats.items()):
-        row = settings | changes | seed
-        asked = Config(**downscale | row)
+        row = downscale | settings | changes | seed
+        asked = Config(**row)
         with muted():
             chosen = backend.choose(asked.device, asked.precision)
             config = defaults.plan(asked, scene_for(row), chosen, builtin=path is None)[0]

@@ -11,7 +11,7 @@ from fastnerf.config import Config
 from fastnerf.core.errors import UserError
 from fastnerf.outputs import metrics
 from fastnerf.runs import format as runs
-from fastnerf.training import ablation
+from fastnerf.training import ablation, defaults
 from fastnerf.training.ablation_table import CAPTION, TILE
 
 TINY = {"steps": 2, "batch_rays": 8, "coarse_samples": 4, "fine_samples": 4, "downscale": 2, "device": "cpu"}
@@ -87,6 +87,12 @@ def test_a_row_is_reused_only_if_every_setting_matches(scene, tmp_path, monkeypa
     assert ablate(None, 2, 3, train_views=2)[0].seconds == two_views[1].seconds
     assert [row["pos_freqs"] for row in table(first)] == ["1", "2"]
     assert [row["pos_freqs"] for row in table(first, "table-2.csv")] == ["2", "3"]
+
+
+def test_every_row_gets_the_default_downscale(scene, tmp_path, monkeypatch):
+    monkeypatch.setattr(defaults, "CPU_PIXELS", 64)
+    rows = ablation.ablate(scene, tmp_path, {"train_views": [2, 3]}, 1, **TINY | {"downscale": None}).rows
+    assert [row.scores.protocol.sizes for row in rows] == [[(8, 8)]] * 2
 
 
 def test_scenes_and_seeds_give_a_mean_and_a_deviation(scene, tmp_path, capsys, monkeypatch):
