@@ -118,10 +118,7 @@ def match(
 
 def _neighbours(cameras: Pinholes, references: Sequence[int], ranks: Sequence[int]) -> np.ndarray:  # [G, K]
     """The views that stand nearest and look the same way, past those too close to show any parallax."""
-    positions, axes = cameras.positions, cameras.poses[..., 2]
-    spread = np.median(np.linalg.norm(positions - np.median(positions, axis=0), axis=1)) or 1
-    apart = np.linalg.norm(positions - positions[references, None], axis=2) / spread
-    apart += 2 * np.linalg.norm(axes - axes[references, None], axis=2)
+    apart = cameras.apart(references)
     apart[np.arange(len(references)), references] = -1
     places = np.unique(np.minimum(ranks, len(cameras) - 2))
     skipped = np.minimum((apart < 0.2).sum(axis=1), np.clip(len(cameras) // 8, 1, 20))

@@ -37,19 +37,20 @@ def find_strays(
     rows, columns = (x[:: 1 + len(cameras) // 5000] for x in matches.located.nonzero())  # to bound memory
     points, colours, sources = (
         matches.points[rows, columns],
-        matches.colours[rows, columns],
+        matches.colours[rows, columns, :3],
         np.array(references)[rows],
     )
     places, inside = cameras.project(points)
     share = inside.float().mean(dim=1).numpy()
-    blind = share < 0.25 * np.percentile(share, 25)
+    common = np.percentile(share, 25)
+    blind = (share < 0.25 * common) & (common > 0.15)  # where the other views do share their content
     # Far cameras come first, and then those that see the least of the content.
     order = np.argsort(share - far, kind="stable")
     affordable = np.cumsum([thumbnails.effort(index) for index in order]) <= EFFORT
     examined = order[affordable | (np.arange(len(order)) < 4 + far.sum())].tolist()[:200]
 
     pictures = thumbnails[examined]
-    seen = sample(pictures, places[examined]).transpose(1, 2).numpy()
+    seen = sample(pictures[:, :3], places[examined]).transpose(1, 2).numpy()
     sights = _unit(points - cameras.positions[sources])
     likeness, errors = {}, {}
     for index, there in zip(examined, seen):
@@ -62,11 +63,14 @@ def find_strays(
 
     # In a sparse capture, good views too can lack any neighbour to confirm them.
     strays, dense = [], len(cameras) >= 12 and matches.support > 0.25
-    for index, repeated in zip(examined, _resembles_another(pictures)):
-        if likeness.get(index, -1) > 0.5 * max(usual, 0.6) or errors.get(index, np.inf) < 1.5 * usual_error:
+    for index, misplaced in zip(examined, _far_from_twin(pictures, cameras.apart(examined)[:, examined])):
+        if (
+            likeness.get(index, -1) > 0.5 * max(usual, 0.6)
+            or errors.get(index, np.inf) < 1.5 * usual_error + 0.03
+        ):
             continue
         contradicted = index in likeness and usual > 0.6
-        suspect = far[index] or (dense and repeated and (contradicted or blind[index]))
+        suspect = far[index] or (dense and misplaced and (contradicted or blind[index]))
         # Alone and so far off that the content is a speck, a view can match the others only by chance.
         lost = far[index] and far.sum() < 3 and (share[index] == 0 or places[index].std(dim=0).max() < 0.03)
         if lost or (suspect and not _matches_neighbours(cameras, thumbnails, index, matches)):
@@ -83,15 +87,16 @@ def _matches_neighbours(cameras: Pinholes, thumbnails: Thumbnails, index: int, u
     return False
 
 
-def _resembles_another(pictures: torch.Tensor) -> list[bool]:  # [V, 4, H, W]
-    """Whether each picture is about as like another as most are, and so shows what the others show."""
+def _far_from_twin(pictures: torch.Tensor, apart: np.ndarray) -> list[bool]:  # [V, 4, H, W], [V, V]
+    """Whether each picture is as like another as most are, though their cameras are unusually far apart."""
     coarse = torch.nn.functional.adaptive_avg_pool2d(pictures, 12)
     contrast, coarse = coarse.var(dim=(2, 3)).sum(dim=1).sqrt() + 1e-6, coarse.flatten(1)
-    nearest = torch.cdist(coarse, coarse).fill_diagonal_(torch.inf).amin(dim=1) / contrast
-    return (nearest < 1.2 * nearest.median()).tolist()
+    least, twins = torch.cdist(coarse, coarse).fill_diagonal_(torch.inf).min(dim=1)
+    differences, gaps = (least / contrast).numpy(), apart[np.arange(len(apart)), twins.numpy()]
+    return ((differences < 1.2 * np.median(differences)) & (gaps > 1.5 * np.median(gaps))).tolist()
 
 
-def _correlation(first: np.ndarray, second: np.ndarray) -> float:  # [N, 4] each
+def _correlation(first: np.ndarray, second: np.ndarray) -> float:  # [N, 3] each
     first, second = (_unit((x - x.mean(axis=0)).ravel()) for x in (first, second))
     return float(first @ second)
 

@@ -101,6 +101,13 @@ class Pinholes:
         rays = np.linalg.inv(self.matrices)[..., 2]
         return rays / np.linalg.norm(rays, axis=1, keepdims=True)
 
+    def apart(self, views: Sequence[int]) -> np.ndarray:  # [len(views), V]
+        """How differently cameras stand and look: by distance in units of their spread, and by angle."""
+        positions, axes = self.positions, self.poses[..., 2]
+        spread = np.median(np.linalg.norm(positions - np.median(positions, axis=0), axis=1)) or 1
+        distances = np.linalg.norm(positions - positions[views, None], axis=2) / spread
+        return distances + 2 * np.linalg.norm(axes - axes[views, None], axis=2)
+
     def project(self, points: np.ndarray) -> tuple[Tensor, Tensor]:  # [N, 3] -> [V, N, 2], [V, N]
         """Where points land in each thumbnail, and whether that is inside it."""
         homogeneous = torch.from_numpy((points - self.positions[:, None]) @ self.matrices.transpose(0, 2, 1))
