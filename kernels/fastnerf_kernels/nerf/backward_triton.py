@@ -79,34 +79,25 @@ def chain_kernel(
         h_ptr, d_ptr = row_ptr + AT.hidden, gradients_ptr + row[:, None] * GRADIENTS
         d_head_ptr = d_ptr + HEAD * WIDTH
 
-        column = tl.arange(0, RAW_WIDTH)[None, :]
+        column = tl.arange(0, SLAB)[None, :]
         d_raw = tl.load(d_raw_ptr + 4 * sample[:, None] + column, used[:, None] & (column < 4), other=0.0)
         tl.store(d_head_ptr + RAW + column, d_raw * tl.load(scales_ptr))
         ray = sample // length
         origin, direction = load_vector(origins_ptr, ray, used), load_vector(directions_ptr, ray, used)
         point = point_on_ray(origin, direction, tl.load(t_ptr + sample, used, other=0.0), RADIUS)
-        relay(
-            row_ptr,
-            point,
-            load_vector(views_ptr, ray, used),
-            matrices_ptr,
-            biases_ptr,
-            AT,
-            HEAD.value,
-            SLAB,
-            STAGES,
-        )
+        view = load_vector(views_ptr, ray, used)
+        relay(row_ptr, point, view, matrices_ptr, biases_ptr, AT, HEAD.value, SLAB, STAGES)
 
         d_view = tl.zeros((LANES, VIEW_WIDTH), tl.float32)
         if AT.directions > 0:
             colour_ptr = matrices_ptr + AT.colour * WIDTH + RAW
-            d_view = product(d_view, d_head_ptr + RAW, colour_ptr, RAW_WIDTH, RAW_WIDTH, 1, True)
+            # With a thinner slab, ptxas 12.9 serialises all of this kernel's products on Hopper.
+            d_view = product(d_view, d_head_ptr + RAW, colour_ptr, SLAB, SLAB, 1, True)
             store_tile(d_head_ptr, through_relu(d_view, row_ptr))
         else:
             store_tile(d_head_ptr, d_view)
-        d_last = product(tl.zeros((LANES, WIDTH), tl.float32), d_head_ptr, head_ptr, RAW, SLAB, STAGES, True)
-        # In the other order, ptxas serialises all of this kernel's products on Hopper.
-        d_last = product(d_last, d_head_ptr + RAW, head_ptr + RAW, RAW_WIDTH, RAW_WIDTH, 1, True)
+        d_last = tl.zeros((LANES, WIDTH), tl.float32)
+        d_last = product(d_last, d_head_ptr, head_ptr, RAW + SLAB, SLAB, STAGES, True)
         store_tile(d_head_ptr - WIDTH, through_relu(d_last, h_ptr + (HEAD - 1) * WIDTH))
         for back in range(1, HEAD):
             layer = HEAD - back

@@ -146,7 +146,7 @@ def list_kernel(
         tl.store(counts_ptr + tl.program_id(0), place)
     elif tl.program_id(0) == tl.num_programs(0) - 1:
         largest = tl.max(tl.load(sizes_ptr + PROGRAMS + program, exists, other=0.0))
-        scale = tl.exp2(tl.floor(tl.log2(LARGEST / tl.maximum(largest, 1e-30))))
+        scale = tl.exp2(-tl.ceil(tl.log2(tl.maximum(largest, 1e-30) / LARGEST)))
         tl.store(total_ptr, place)
         tl.store(scales_ptr, scale)
         tl.store(scales_ptr + 1, tl.maximum(place / most, 1.0) / scale)
