@@ -25,7 +25,7 @@ SLAB = 64  # depth of each product, and the least width of the batch
 MOST_COLUMNS = 256  # a program holds whole rows
 GRAM = {"TILE": 128 if INTERPRETED else 64, "num_warps": 4, "num_stages": 4}
 QUINTIC = {"TILE": 64 if INTERPRETED else 32, "num_warps": 4}
-QUINTIC_STAGES = {80: 4, 90: 4}  # by architecture; the others get two, since each takes 32 KB
+QUINTIC_STAGES = {80: 3, 90: 4}  # by architecture; the others get two, since each takes 32 KB
 
 # Columns of the table of tensors. MATRIX is the place in Muon's batch, or -1.
 SIZE, START, FIRST_BLOCK, GROUP, MATRIX, COLUMNS, FIELDS = map(tl.constexpr, range(7))

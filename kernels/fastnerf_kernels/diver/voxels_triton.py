@@ -97,8 +97,9 @@ class _March(torch.autograd.Function):
         sizes = [ctx.shape.numel(), named["decoder"].numel()]
         d_features, d_decoder = named["rgb"].new_zeros(sum(sizes)).split(sizes)
         named |= {"d_features": d_features, "d_decoder": d_decoder}
-        _, processors = hardware.properties(d_features.device)
-        _launch(backward_kernel, PROGRAMS_PER_PROCESSOR * processors, named, BACKWARD)
+        arch, processors = hardware.properties(d_features.device)
+        tiles = BACKWARD | ({"TILE": 16} if arch < 90 else {})  # there, ptxas 12.9 spills a tile of 32
+        _launch(backward_kernel, PROGRAMS_PER_PROCESSOR * processors, named, tiles)
         return d_features.view(ctx.shape), d_decoder.view_as(named["decoder"]), None, None
 
 

@@ -108,6 +108,13 @@ def chain_kernel(
         first += tl.num_programs(0) * LANES
 
 
+@triton.jit
+def _accumulate(out_ptr: tl.tensor, tile: tl.tensor, mask: tl.tensor, start: tl.tensor) -> None:
+    if start > 0:
+        tile += tl.load(out_ptr, mask)
+    tl.store(out_ptr, tile, mask)
+
+
 @triton.jit(do_not_specialize=["start", "chunk", "most"])
 def weight_gradient_kernel(
     activations_ptr: tl.tensor,
@@ -143,10 +150,9 @@ def weight_gradient_kernel(
             bias = tl.dot(tl.trans(d), tl.full((SLAB, 16), 1.0, tl.float16), bias)
         split_ptr = partial_ptr + tl.program_id(1) * ((AT.biases + HEAD + 1) * WIDTH) + column
         out_ptr, inside = split_ptr + (tl.load(piece_ptr) + line[:, None]) * WIDTH, line[:, None] < height
-        tl.store(out_ptr, tl.load(out_ptr, inside & (start > 0), other=0.0) + tl.trans(total), inside)
+        _accumulate(out_ptr, tl.trans(total), inside, start)
         if tl.load(piece_ptr + 4) != 0:
-            bias_ptr = split_ptr + (AT.biases + layer) * WIDTH
-            tl.store(bias_ptr, tl.load(bias_ptr, start > 0, other=0.0) + tl.max(bias, axis=1)[None, :])
+            _accumulate(split_ptr + (AT.biases + layer) * WIDTH, tl.max(bias, axis=1)[None, :], None, start)
 
 
 def field_backward(
