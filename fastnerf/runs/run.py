@@ -92,7 +92,7 @@ class Run:
 
     @torch.no_grad()
     def render_bytes(self, cameras: Cameras, index: int) -> Tensor:
-        """One camera's colours, [height, width, 3] uint8 on the CPU. The quickest way to a picture."""
+        """One camera's colours, [height, width, 3] uint8 on the CPU. They are rounded on the device."""
         (width, height), backend, size = (
             cameras.sizes[index].tolist(),
             self.model.backend,

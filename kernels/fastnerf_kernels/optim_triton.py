@@ -264,7 +264,7 @@ class Descent(optim_torch.Descent):
             "BLOCK": BLOCK,
             "enable_fp_fusion": True,
         }
-        # A lone warp sums without barriers, so that a large gradient is read at the speed of memory.
+        # A lone warp sums without barriers, which would hold up the reading of a large gradient.
         inspect_kernel[(len(self.owners),)](loss_ptr=loss, num_warps=1, **common)
         moments_kernel[(len(self.owners),)](
             parameters=tuple(slot.parameter for slot in self.slots),

@@ -15,6 +15,7 @@ from fastnerf_kernels.diver.voxels_torch import Hits, Query, Sums
 
 # Tiles of fewer than 64 rows keep the products off Hopper's warpgroup instructions, whose register operands
 # some assemblers corrupt. A lone warp needs no barriers between warps as its rays march.
+# These sizes have not been timed on a GPU.
 DRAW = {"RAYS": 16, "num_warps": 1}
 TRACE = {"RAYS": 32, "num_warps": 1}
 SHADE = {"RAYS": 16, "HITS": 16, "num_warps": 1}
