@@ -54,9 +54,8 @@ class Nerf:
             train_dataset["images"],
             cameras.poses * FROM_CV,
             cameras.intrinsics,
-            masks=train_dataset.get("masks"),
             test=[],
-            **asdict(config.reading()),
+            **asdict(config.reading()) | {"masks": train_dataset.get("masks")},
         )
         start = preparation.Start(config, config, scene, scene, {})
         self.run, self.trainer, _ = preparation.build(Path(), start, chosen)

@@ -113,7 +113,7 @@ def moments_kernel(
 ) -> None:
     """Updates a block's moments. Adam's parameters then move; Muon's directions go into the batch."""
     tensor, row, index, real = _block(owners_ptr, table_ptr, BLOCK)
-    real &= tl.load(failed_ptr) == 0
+    real = tl.where(tl.load(failed_ptr) == 0, real, False)
     rule, place, matrix = rules_ptr + tensor * NUMBERS, tl.load(row + START) + index, tl.load(row + MATRIX)
     gradient = tl.load(_pick(gradients, tensor) + index, real, other=0.0) * (1 / tl.load(scale_ptr))
     before, share = tl.load(means_ptr + place, real, other=0.0), tl.load(rule + SHARES)
@@ -191,7 +191,7 @@ def quintic_kernel(
         row = table_ptr + tensor * FIELDS
         columns = tl.load(row + COLUMNS)
         index = line * columns + column[:, None]
-        real = (column[:, None] < columns) & (index < tl.load(row + SIZE)) & (tl.load(failed_ptr) == 0)
+        real = (column[:, None] < columns) & (index < tl.where(tl.load(failed_ptr) == 0, tl.load(row + SIZE), 0))
         rate = tl.load(rates_ptr + tl.load(row + GROUP)) * tl.load(rules_ptr + tensor * NUMBERS + EPS_OR_GAIN)
         tl.atomic_add(_pick(parameters, matrix) + index, -rate * result, real, sem="relaxed")
 

@@ -8,7 +8,8 @@ from torch import Tensor
 from fastnerf.models.diver.grid import Grid
 from fastnerf.models.diver.part import Part
 
-CLUSTERS, ROUNDS = 12, 25
+CLUSTERS = 12, 16, 20  # one clustering alone sometimes joins a patch of the object to the floor
+ROUNDS = 25
 CONTINUES = 0.3  # a cluster with this share of its voxels around the box is backdrop
 VOTES = 3  # rounds in which each voxel sides with its neighbours
 
@@ -29,10 +30,12 @@ def segment(part: Part, inside: Tensor, surround: Tensor) -> Tensor:  # [V] bool
     """The voxels `inside` a box, less the backdrop: what carries on into its `surround`, like a floor."""
     region = (inside | surround).nonzero().squeeze(1)
     middles = torch.full((len(region), 3), 0.5, device=region.device)
-    labels = k_means(part.grid.interpolate(part.values(), region, middles), CLUSTERS)
-    outside = labels[surround[region]].bincount(minlength=CLUSTERS) / labels.bincount(minlength=CLUSTERS)
+    features = part.grid.interpolate(part.values(), region, middles)
     votes = torch.zeros_like(inside, dtype=torch.float32)
-    votes[region] = (outside[labels] < CONTINUES).float()
+    for clusters in CLUSTERS:
+        labels = k_means(features, clusters)
+        outside = labels[surround[region]].bincount(minlength=clusters) / labels.bincount(minlength=clusters)
+        votes[region] += (outside[labels] < CONTINUES) / len(CLUSTERS)
     for _ in range(VOTES):
         votes = part.grid.around(votes, "mean")
     # A patch of the object may look like the floor, but only the floor is joined to the surround.
