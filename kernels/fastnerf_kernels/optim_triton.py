@@ -25,7 +25,7 @@ SLAB = 64  # depth of each product, and the least width of the batch
 MOST_COLUMNS = 256  # a program holds whole rows
 GRAM = {"TILE": 128 if INTERPRETED else 64, "num_warps": 4, "num_stages": 4}
 QUINTIC = {"TILE": 64 if INTERPRETED else 32, "num_warps": 4}
-QUINTIC_STAGES = {80: 3, 90: 4}  # by architecture; the others get two, since each takes 32 KB
+QUINTIC_STAGES = {80: 4, 90: 4}  # by architecture; the others get two, since each takes 32 KB
 
 # Columns of the table of tensors. MATRIX is the place in Muon's batch, or -1.
 SIZE, START, FIRST_BLOCK, GROUP, MATRIX, COLUMNS, FIELDS = map(tl.constexpr, range(7))
@@ -191,7 +191,9 @@ def quintic_kernel(
         row = table_ptr + tensor * FIELDS
         columns = tl.load(row + COLUMNS)
         index = line * columns + column[:, None]
-        real = (column[:, None] < columns) & (index < tl.where(tl.load(failed_ptr) == 0, tl.load(row + SIZE), 0))
+        real = (column[:, None] < columns) & (
+            index < tl.where(tl.load(failed_ptr) == 0, tl.load(row + SIZE), 0)
+        )
         rate = tl.load(rates_ptr + tl.load(row + GROUP)) * tl.load(rules_ptr + tensor * NUMBERS + EPS_OR_GAIN)
         tl.atomic_add(_pick(parameters, matrix) + index, -rate * result, real, sem="relaxed")
 
