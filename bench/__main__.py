@@ -19,7 +19,8 @@ from fastnerf.core.files import atomic
 
 ROOT = Path(__file__).parents[1]
 # The tests that launch kernels; compiling for other GPUs and the CPU's own tests are left to CI.
-KERNEL_TESTS = ["tests/models/nerf", "tests/models/diver", "tests/training/test_step.py", "-k", "not compile"]
+KERNEL_TESTS = ["tests/models", "tests/test_renderer.py", "-k", "not compile", "-n", "8"]
+KERNEL_TESTS += [f"tests/training/test_{name}.py" for name in ("step", "optim", "counts")]
 
 
 def parts(tiny):
@@ -34,12 +35,13 @@ def parts(tiny):
         ]
 
     return {
-        "nerf_30s": (95, quality("nerf", 30)),
-        "kernels": (80, ["bench/test_nerf.py", "-k", "not best_pytorch and not fp32"]),
-        "diver64_30s": (75, quality("diver64", 30)),
-        "diver_kernels": (70, ["bench/test_diver.py", "-k", "not best_pytorch"]),
-        "tests": (130, ["tests/models/nerf/test_sampling.py"] if tiny else KERNEL_TESTS),
-        "rivals": (85, ["bench/test_nerf.py", "-k", "best_pytorch or fp32"]),
+        "nerf_30s": (125, quality("nerf", 30)),  # each method's first part also checks its kernels
+        "nerf_5s": (25, quality("nerf", 5)),
+        "kernels": (65, ["bench/test_nerf.py", "-k", "not best_pytorch and not fp32"]),
+        "diver64_30s": (115, quality("diver64", 30)),
+        "diver_kernels": (60, ["bench/test_diver.py", "-k", "not best_pytorch"]),
+        "tests": (80, ["tests/models/nerf/test_sampling.py"] if tiny else KERNEL_TESTS),
+        "rivals": (65, ["bench/test_nerf.py", "-k", "best_pytorch or fp32"]),
         "nerfacc_recipe_30s": (55, quality("nerfacc_recipe", 30)),
     }
 

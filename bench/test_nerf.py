@@ -96,8 +96,8 @@ def fast(backend, scene, tiny):
 @pytest.mark.parametrize("what", ["step", "frame"])
 def test_lego_run(measure, backend, data, tiny, what):
     """A fixed state, so that the work is the same from one version to the next."""
-    if not data or tiny:
-        pytest.skip("it needs FASTNERF_DATA, at full size")
+    if tiny or not (data and (data / "lego_run").exists()):
+        pytest.skip("it needs lego_run under FASTNERF_DATA, at full size")
     config = Config(downscale=1, batch_rays=4096, steps=10**9)
     scene = load_scene(data / "nerf_synthetic/lego", config)
     trainer = checkpoint.restore(data / "lego_run", FastNerf(config, scene.space, backend), scene)
