@@ -47,4 +47,4 @@ def contender(name, best):
         case "eager_fp32":
             return Rival(best.device)
         case "best_pytorch":
-            return Rival(best.device, best.dtype, best.gpu, compiled() if best.gpu else mixed)
+            return Rival(best.device, best.dtype, best.gpu, render=compiled() if best.gpu else mixed)
