@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 FOG = 0.01  # optical depth of each hit in a new field
 SETTLING = 100  # steps before a stage's weights count toward a cull; after 32, a glass pane lost its top
 # Per square of a grid's side: the rays that a cull must have seen, and the most voxels that it may leave.
-WITNESSES, MOST_VOXELS = 24, 64
+ENOUGH_RAYS, MOST_VOXELS = 24, 64
 SMOOTHING_STEPS = 8
 GROWTH = 1.25  # the least by which a longer budget refines the grid; then half of that budget remains
 
@@ -167,7 +167,7 @@ class Diver(Model):
             log.warning(
                 "The budget ran out on a grid of %d, short of %d.", max(self._shape()), self.config.grid
             )
-        if self.watched >= 0 and progress >= end and (self.recipe.survey or seen >= self._witnesses()):
+        if self.watched >= 0 and progress >= end and (self.recipe.survey or seen >= self._enough_rays()):
             if self.recipe.survey:
                 self._survey(step, training)
             self._cull(step, advance=progress < 1)
@@ -209,8 +209,8 @@ class Diver(Model):
     def _shape(self) -> list[int]:
         return recipes.grid_shape(self.side, self.space, self.stages[self.stage].coarseness)
 
-    def _witnesses(self) -> int:
-        return WITNESSES * max(self._shape()) ** 2
+    def _enough_rays(self) -> int:
+        return ENOUGH_RAYS * max(self._shape()) ** 2
 
     def _grid(self, positions: Tensor) -> Grid:
         scale = recipes.voxels_per_length(self.side, self.space) / self.stages[self.stage].coarseness
@@ -269,7 +269,7 @@ class Diver(Model):
     def _survey(self, step: int, training: TrainingRays) -> None:
         """The paper's evidence for a cull: the training rays anew, though no more than the stage has used."""
         assert self.config.batch_rays
-        wanted = max((step - self.began) * self.config.batch_rays, self._witnesses())
+        wanted = max((step - self.began) * self.config.batch_rays, self._enough_rays())
         features = self._features()
         self.peaks.zero_()
         for index, rays in enumerate(training.every(max(math.isqrt(training.pixels // wanted), 1))):

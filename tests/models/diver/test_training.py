@@ -26,7 +26,7 @@ RAYS = TrainingRays(10_000, None)  # the fast recipe only counts them
 def brief(monkeypatch):
     """Stages of a few steps and a small implicit MLP, for tests of the machinery."""
     monkeypatch.setattr(diver, "SETTLING", 1)
-    monkeypatch.setattr(diver, "WITNESSES", 1)
+    monkeypatch.setattr(diver, "ENOUGH_RAYS", 1)
     monkeypatch.setattr(Generator, "WIDTH", 32)
 
 
