@@ -141,7 +141,8 @@ def test_any_hand_edit_of_the_manifest_works_or_gets_one_error(scene, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems have no such names")
-def test_names_that_are_not_utf_8(scene, tmp_path):
+def test_names_that_are_not_utf_8(scene, tmp_path, caplog):
+    caplog.set_level("ERROR", "fastnerf")  # pytest's workers cannot report a log line with such a name
     folder = tmp_path / os.fsdecode(b"caf\xe9")
     shutil.copytree(scene, folder / "toy")
     with pytest.raises(UserError, match=r"(?i)tensorboard"):
