@@ -9,16 +9,17 @@ import triton
 import triton.language as tl
 
 from fastnerf_kernels.diver import decoder_triton as mlp
+from fastnerf_kernels.diver.contraction_triton import along_ray, chord, first_turn, load_ray, next_piece
 from fastnerf_kernels.diver.decoder_triton import DEPTH, OPACITY, VALUES
 from fastnerf_kernels.diver.gather_triton import chord_weights, corner_offsets, gather, row_offsets
-from fastnerf_kernels.diver.traverse_triton import enter, load_lines, mirror, step
+from fastnerf_kernels.diver.traverse_triton import enter, mirror, step
 
 # A record's slopes. The first VALUES, less the ray's sums, are those sums' derivatives by the hit's density.
 # Then come the sparsity term's by the raw density, and the colour sums' by the raw colour.
 SPARSITY, COLOUR, SLOPES = map(tl.constexpr, (5, 6, 9))
 
 
-@triton.jit(do_not_specialize=["rays", "size_x", "size_y", "size_z"])
+@triton.jit(do_not_specialize=["rays", "most", "size_x", "size_y", "size_z"])
 def trace_kernel(
     cells_ptr: tl.tensor,
     frame_ptr: tl.tensor,
@@ -32,13 +33,15 @@ def trace_kernel(
     voxels_ptr: tl.tensor,  # [R, most]
     spans_ptr: tl.tensor,  # [R, most, 2] the `t` at which each hit begins and ends
     rays: tl.tensor,
+    most: tl.tensor,
     size_x: tl.tensor,
     size_y: tl.tensor,
     size_z: tl.tensor,
     W: tl.constexpr,
+    CONTRACTED: tl.constexpr,
     RAYS: tl.constexpr,
 ) -> None:
-    """Lists every hit of RAYS rays. Each hit raises an index, so `most` is the sum of the sizes."""
+    """Lists every hit of RAYS rays, a straight piece of each at a time."""
     ray = tl.program_id(0).to(tl.int64) * RAYS + tl.arange(0, RAYS)
     real = ray < rays
     ray = tl.minimum(ray, rays - 1)
@@ -47,19 +50,23 @@ def trace_kernel(
     tl.store(codes_ptr + row_offsets(ray), code, mask=real[:, None])
     tl.store(shifts_ptr + W * ray[:, None] + tl.arange(0, W)[None, :], shift, mask=real[:, None])
 
-    lines = load_lines(origins_ptr, directions_ptr, frame_ptr, ray)
-    x, y, z = mirror(lines[0], size_x), mirror(lines[1], size_y), mirror(lines[2], size_z)
-    place, going = enter(x, y, z)
-    going &= real
-    first, count = ray * (size_x + size_y + size_z), tl.zeros((RAYS,), tl.int32)
-    while tl.max(going.to(tl.int32)) > 0:
-        began = place[3]
-        voxel, place, going = step(cells_ptr, x, y, z, place, going)
-        slot, found = first + count, voxel >= 0
-        tl.store(voxels_ptr + slot, voxel, mask=found)
-        tl.store(spans_ptr + 2 * slot, began, mask=found)
-        tl.store(spans_ptr + 2 * slot + 1, place[3], mask=found)
-        count += found.to(tl.int32)
+    path, turn = load_ray(origins_ptr, directions_ptr, ray), first_turn(real)
+    count = tl.zeros((RAYS,), tl.int32)
+    while tl.max(turn[2].to(tl.int32)) > 0:
+        going = turn[2] & (count < most)
+        lines, last, timing, turn = next_piece(path, frame_ptr, turn, CONTRACTED)
+        x, y, z = mirror(lines[0], size_x), mirror(lines[1], size_y), mirror(lines[2], size_z)
+        place, inside = enter(x, y, z, last)
+        going &= inside
+        while tl.max(going.to(tl.int32)) > 0:
+            began = place[3]
+            voxel, place, going = step(cells_ptr, x, y, z, place, going)
+            slot, found = ray * most + count, voxel >= 0
+            tl.store(voxels_ptr + slot, voxel, mask=found)
+            tl.store(spans_ptr + 2 * slot, along_ray(began, timing, CONTRACTED), mask=found)
+            tl.store(spans_ptr + 2 * slot + 1, along_ray(place[3], timing, CONTRACTED), mask=found)
+            count += found.to(tl.int32)
+            going &= count < most
     tl.store(counts_ptr + ray, count, mask=real)
 
 
@@ -93,6 +100,7 @@ def shade_kernel(
     stop: tl.tensor,
     W: tl.constexpr,
     RECTIFIED: tl.constexpr,
+    CONTRACTED: tl.constexpr,
     RAYS: tl.constexpr,
     HITS: tl.constexpr,
 ) -> None:
@@ -103,7 +111,7 @@ def shade_kernel(
     last, records = tl.minimum(ray + RAYS, rays), ray * most
     length, longest, sparsity = 0, 1, tl.zeros((HITS,), tl.float32)
     while ray < last:
-        lines = load_lines(origins_ptr, directions_ptr, frame_ptr, ray)
+        path = load_ray(origins_ptr, directions_ptr, ray)
         shift = tl.load(shifts_ptr + W * ray + tl.arange(0, W)[None, :])
         count, hits, light, sums = tl.load(counts_ptr + ray), 0, 1.0, tl.zeros((1, 8), tl.float32)
         while hits < count:
@@ -111,10 +119,11 @@ def shade_kernel(
             voxel = tl.load(voxels_ptr + place, mask=found, other=0)
             began = tl.load(spans_ptr + 2 * place, mask=found, other=0.0)
             ended = tl.load(spans_ptr + 2 * place + 1, mask=found, other=0.0)
+            lines, began, ended, depth = chord(path, frame_ptr, began, ended, CONTRACTED)
             weights = chord_weights(positions_ptr, jitter_ptr, ray, lines, voxel, began, ended)
             mean = gather(features_ptr, corner_offsets(corners_ptr, voxel), weights)
             shifts = tl.broadcast_to(shift, (HITS, W))
-            raw_tau, values = mlp.decode(layers, heads, mean, shifts, (began + ended) / 2, W, False)
+            raw_tau, values = mlp.decode(layers, heads, mean, shifts, depth, W, False)
 
             tau = tl.where(found, tl.minimum(mlp.relu(raw_tau), 50.0, propagate_nan=tl.PropagateNan.ALL), 0.0)
             passed = tl.cumsum(tau, axis=0)

@@ -32,7 +32,12 @@ class Chords(NamedTuple):
     extent: Tensor  # [3, H] exit minus entry
 
 
-def traverse(voxels: Voxels, origins: Tensor, directions: Tensor) -> Chords:  # [R, 3] each
+def traverse(
+    voxels: Voxels,
+    origins: Tensor,  # [R, 3]
+    directions: Tensor,  # [R, 3]
+    last: Tensor | None = None,  # [R] the `t` at which rays end
+) -> Chords:
     """Every hit, with each crossing computed from the ray's origin so that no error accumulates.
 
     Axes are mirrored and permuted until a ray ascends all three, the first one fastest. Between two planes
@@ -45,6 +50,7 @@ def traverse(voxels: Voxels, origins: Tensor, directions: Tensor) -> Chords:  # 
     mirrored, speed = directions < 0, directions.abs().clamp(min=PARALLEL)
     start = torch.where(mirrored, shape - origins, origins)
     near, far = (-start / speed).amax(dim=0).clamp(min=0), ((shape - start) / speed).amin(dim=0)
+    far = far if last is None else far.minimum(last)
     axes = (speed.max(dim=0).indices + torch.arange(3, device=device)[:, None]) % 3
     spans = torch.cat([start.gather(0, axes), speed.gather(0, axes), near[None], far[None]])
     steps = torch.cat(

@@ -1,8 +1,8 @@
 """Exact traversal, as device functions over a tile of rays.
 
 Each axis is mirrored so that the ray ascends it, and is described by a tuple (start, speed, pace, size,
-mirrored) in voxel units, where pace is 1 / speed. A ray's place is a tuple (i, j, k, t): integer indices,
-and the `t` at which it came into that cell.
+mirrored) in voxel units, where pace is 1 / speed. A ray's place is a tuple (i, j, k, t, last): integer indices,
+the `t` at which it came into that cell, and the `t` at which it ends.
 """
 
 import triton
@@ -12,23 +12,6 @@ from fastnerf_kernels.diver import traverse_torch
 
 SHORTEST = tl.constexpr(traverse_torch.SHORTEST)
 PARALLEL = tl.constexpr(traverse_torch.PARALLEL)
-
-
-@triton.jit
-def _line(pointers: tl.tuple, ray: tl.tensor, AXIS: tl.constexpr) -> tuple:
-    origins_ptr, directions_ptr, frame_ptr = pointers
-    scale = tl.load(frame_ptr + 3)
-    origin = (tl.load(origins_ptr + 3 * ray + AXIS) - tl.load(frame_ptr + AXIS)) * scale
-    return origin, tl.load(directions_ptr + 3 * ray + AXIS) * scale
-
-
-@triton.jit
-def load_lines(
-    origins_ptr: tl.tensor, directions_ptr: tl.tensor, frame_ptr: tl.tensor, ray: tl.tensor
-) -> tuple:
-    """The origin and direction along each axis, in voxels."""
-    pointers = origins_ptr, directions_ptr, frame_ptr
-    return _line(pointers, ray, 0), _line(pointers, ray, 1), _line(pointers, ray, 2)
 
 
 @triton.jit
@@ -63,16 +46,18 @@ def _advance(
 
 
 @triton.jit
-def enter(x: tl.tuple, y: tl.tuple, z: tl.tuple) -> tuple:
+def enter(x: tl.tuple, y: tl.tuple, z: tl.tuple, last: tl.tensor) -> tuple:
     """Each ray's first place in the grid, and whether it has one."""
     near = tl.maximum(tl.maximum(_crossing(x, 0), _crossing(y, 0)), tl.maximum(_crossing(z, 0), 0.0))
     inside = (near < _crossing(x, x[3])) & (near < _crossing(y, y[3])) & (near < _crossing(z, z[3]))
+    inside &= near < last
     near = tl.where(inside, near, 0.0)
     return (
         _index(x, near, 0, x[3] - 1),
         _index(y, near, 0, y[3] - 1),
         _index(z, near, 0, z[3] - 1),
         near,
+        last,
     ), inside
 
 
@@ -84,19 +69,19 @@ def step(
 
     Gives the voxel (negative if that was no hit), the new places, and which of the rays are still inside.
     """
-    i, j, k, t = place
+    i, j, k, t, last = place
     offset = (_unmirrored(x, i) * y[3] + _unmirrored(y, j)) * z[3] + _unmirrored(z, k)
     cell = tl.load(cells_ptr + offset, mask=going, other=-1)
     clear = tl.maximum(-1 - cell, 0)
     at_x, at_y, at_z = _crossing(x, i + clear + 1), _crossing(y, j + clear + 1), _crossing(z, k + clear + 1)
-    leave = tl.minimum(tl.minimum(at_x, at_y), at_z)
+    leave = tl.minimum(tl.minimum(at_x, at_y), tl.minimum(at_z, last))
     shortest = tl.rsqrt(x[1] * x[1] + y[1] * y[1] + z[1] * z[1]) * SHORTEST
     voxel = tl.where(leave - t > shortest, cell, -1)
     i = tl.where(going, _advance(x, i, clear, at_x, leave), i)
     j = tl.where(going, _advance(y, j, clear, at_y, leave), j)
     k = tl.where(going, _advance(z, k, clear, at_z, leave), k)
     t = tl.where(going, tl.maximum(t, leave), t)
-    return voxel, (i, j, k, t), going & (i < x[3]) & (j < y[3]) & (k < z[3])
+    return voxel, (i, j, k, t, last), going & (i < x[3]) & (j < y[3]) & (k < z[3]) & (t < last)
 
 
 @triton.jit

@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastnerf_kernels.composite_torch import ray_weights
+from fastnerf_kernels.diver.contraction_torch import traverse
 from fastnerf_kernels.diver.decoder_torch import raw_colour, raw_density, trunk
-from fastnerf_kernels.diver.traverse_torch import Voxels, traverse
+from fastnerf_kernels.diver.traverse_torch import Voxels
 
 GAUSS = 12**-0.5  # two points, this far either side of the middle, integrate a cubic exactly
 SCRAMBLE = 40503  # 2^16 over the golden ratio: spreads neighbouring voxels over [0, 1)
@@ -27,6 +28,7 @@ class Query(NamedTuple):
     stop: float  # a ray ends once this share of its light or less is left; if negative, never
     jitter: Tensor | None = None  # [R] in [0, 1); replaces each chord's mean by a pseudo-random point on it
     rectified: bool = False  # whether the sparsity sum counts a negative raw density as zero
+    contracted: bool = False  # whether the grid fills the space of `contraction_torch`
 
 
 class Sums(NamedTuple):
@@ -110,8 +112,8 @@ def composite(hits: Hits, rays: int) -> tuple[Tensor, Tensor]:
 
 def _shade(query: Query, folded: bool) -> tuple[Hits, Tensor, Tensor]:
     """The hits that light reaches, in order, with their voxels and raw densities."""
-    voxels, features, decoder, origins, directions, views, dtype, stop, jitter, _ = query
-    ray, voxel, depth, middle, extent = traverse(voxels, origins, directions)
+    voxels, features, decoder, origins, directions, views, dtype, stop, jitter, *_ = query
+    ray, voxel, depth, middle, extent = traverse(voxels, origins, directions, query.contracted)
     if jitter is not None:
         along = (jitter[ray] + (voxel.long() * SCRAMBLE % 65536) / 65536).frac() - 0.5
         middle, extent = middle + along * extent, torch.zeros_like(extent)

@@ -31,7 +31,7 @@ def _launch(kernel: triton.JITFunction, programs: int, named: dict[str, Any], ti
 
 def _checked(query: Query) -> dict[str, Any]:
     """The kernels' arguments that come from a query."""
-    voxels, features, decoder, origins, directions, views, dtype, stop, jitter, rectified = query
+    voxels, features, decoder, origins, directions, views, dtype, stop, jitter, rectified, contracted = query
     rays = origins, directions, views
     if dtype != torch.float16:
         raise ValueError(f"the kernels multiply in float16, not {dtype}")
@@ -45,10 +45,13 @@ def _checked(query: Query) -> dict[str, Any]:
         **dict(zip(("size_x", "size_y", "size_z"), voxels.cells.shape)),
         "jitter": None if jitter is None else jitter.contiguous(),
         "rays": len(origins),
-        "most": sum(voxels.cells.shape),  # hits of one ray, since each raises one of its three indices
+        # Hits of one ray, since each raises one of its three indices. A contracted ray can turn back, and ends
+        # at this many, though even a full grid gives it only about four fifths of them.
+        "most": sum(voxels.cells.shape),
         "stop": float(stop),
         "W": decoder.shape[1],
         "RECTIFIED": rectified,
+        "CONTRACTED": contracted,
     }
 
 
