@@ -21,7 +21,7 @@ class SceneConfig:
     space: Literal["auto", "bounded", "forward", "unbounded"] = "auto"
     """An object in a box, a forward-facing capture or a walk-around; auto decides from the geometry."""
     box: Box | None = None
-    """Bounds of the content in the scene's coordinates, lowest corner then highest. Implies bounded."""
+    """The part that gets the detail, lowest corner then highest. --space bounded models it alone."""
     background: Literal["auto", "white", "black"] = "auto"
     """Colour behind transparent pixels and empty space; auto follows the layout."""
     train_all: bool = False

@@ -5,7 +5,7 @@ Model coordinates are `scale * rotation @ (x - centre)`, and then:
 - bounded: nothing more. The content lies in the box, about ±1.5.
 - forward: NeRF's normalised device coordinates. The mean camera sits at the origin and looks down -z, with
   +y up. The plane z = -1 maps to z = -1 and infinity to z = 1.
-- unbounded: +z is up. Rays stay straight, and the model contracts each point beyond ±INNER into ±2 INNER.
+- unbounded: rays stay straight, and the model contracts each point beyond ±INNER into ±2 INNER or less.
 """
 
 from dataclasses import dataclass

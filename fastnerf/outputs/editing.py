@@ -14,11 +14,13 @@ from torch import Tensor
 from fastnerf.config import Box, checked_box
 from fastnerf.core.cameras import Cameras
 from fastnerf.core.errors import UserError, check_range
-from fastnerf.core.space import Space, Vector
+from fastnerf.core.space import INNER, Space, Vector
 from fastnerf.models.diver import Diver, StoredDiver, objects
 from fastnerf.models.diver.part import Part, pack
+from fastnerf.outputs import camera_paths
 from fastnerf.runs import format as runs
 from fastnerf.runs.run import Run
+from fastnerf_kernels.diver.contraction_torch import region_of
 
 log = logging.getLogger(__name__)
 Source = Run | str | os.PathLike
@@ -55,7 +57,8 @@ class Placed:
 def compose(scenes: Sequence[Placed | Source], out: str | os.PathLike, device: str = "auto") -> Run:
     """Place several runs in one, each with its own decoder. They may overlap.
 
-    The background is the first run's, and so are the cameras, drawn back until they frame the whole.
+    The first run lends its background, surroundings and cameras. Those of a bounded run are drawn back
+    until they frame the whole.
     """
     if not scenes:
         raise UserError("Give at least one run to compose.")
@@ -63,15 +66,18 @@ def compose(scenes: Sequence[Placed | Source], out: str | os.PathLike, device: s
     placed = [scene if isinstance(scene, Placed) else Placed(scene) for scene in scenes]
     opened = [_open(scene.run, device) for scene in placed]
     first, originals = opened[0]
-    to_model, parts = _to_model(first.space), []
+    space = _without_ndc(first)
+    to_model = _to_model(space)
+    parts: list[Part] = []
     for scene, (run, own) in zip(placed, opened):
-        middle = _apply(
-            _to_model(run.space).inverse(), _doubles((run.space.lower, run.space.upper)).mean(dim=0)
-        )
-        back = _to_model(run.space) @ (to_model @ scene.matrix(middle)).inverse()
+        own = _subject(run, own) if parts else own
+        back = _to_model(run.space) @ (to_model @ scene.matrix(_middle(run))).inverse()
+        own = [part.without_ndc(run.space) for part in own]
         parts += [replace(part, placement=(_placement(part) @ back)[:3].float()) for part in own]
+    if space.kind == "unbounded":
+        return _save(first, parts, space, first.cameras, Path(out).expanduser())
 
-    points = _vertices(parts)
+    points = _vertices([part for part in parts if not part.warp.contracted])
     before, after = _bounds(_vertices(originals), STRAYS), _bounds(points, STRAYS)
     zoom = MARGIN * float(after.diff(dim=0).max() / before.diff(dim=0).max())
     old_middle, new_middle = (_apply(to_model.inverse(), box.mean(dim=0)) for box in (before, after))
@@ -97,21 +103,11 @@ def swap(run: Source, first: Box, second: Box, out: str | os.PathLike, device: s
         raise UserError("--first and --second overlap. Give each object a box of its own.")
     runs.check_free(Path(out).expanduser())
     source, parts = _open(run, device)
-    to_scene = [(_placement(part) @ _to_model(source.space)).inverse() for part in parts]
-    # How far each voxel lies from each box's middle, in its half sizes: [2, V] for each part.
-    reach = [
-        (
-            (_apply(matrix, part.grid.points(part.grid.positions + 0.5)) - boxes.mean(dim=1, keepdim=True))
-            / boxes.diff(dim=1)
-            * 2
-        )
-        .abs()
-        .amax(dim=2)
-        for part, matrix in zip(parts, to_scene)
-    ]
+    to_model, straight = _to_model(source.space), [part.without_ndc(source.space) for part in parts]
+    reach = [_reach(part, source.space, boxes) for part in straight]
     for name, held in zip(("--first", "--second"), (torch.cat(reach, dim=1) <= 1).any(dim=1)):
         if not held:
-            extent = _bounds(_apply(_to_model(source.space).inverse(), _vertices(parts))).flatten().tolist()
+            extent = _bounds(_apply(to_model.inverse(), _vertices(straight))).flatten().tolist()
             raise UserError(
                 f"The box {name} holds nothing. Move it within {' '.join(f'{x:.6g}' for x in extent)}."
             )
@@ -120,8 +116,13 @@ def swap(run: Source, first: Box, second: Box, out: str | os.PathLike, device: s
         raise UserError("The boxes reach into different scenes of a composed run. Swap first, then compose.")
 
     part, distances = parts[index], reach[index].to(parts[index].grid.frame.device)
-    step = to_scene[index].inverse()[:3, :3] @ (boxes[1] - boxes[0]).mean(dim=0)
-    step = (step.to(distances.device) * part.grid.frame[3]).round().int()
+    middles = straight[index].local(_apply(to_model, boxes.mean(dim=1)).to(part.grid.frame))
+    if straight[index].warp.contracted and region_of(middles).diff():
+        raise UserError(
+            "A box lies beyond the cube that has the detail, where voxels have another shape. "
+            "Train with a --box that holds both objects."
+        )
+    step = ((middles[1] - middles[0]) * straight[index].grid.frame[3]).round().int()
     shifts, free = torch.zeros_like(part.grid.positions), (distances > 1).all(dim=0)
     for name, distance, sign in zip(("--first", "--second"), distances, (1, -1)):
         found = objects.segment(part, distance <= 1, free & (distance <= 1 + 2 * SURROUND))
@@ -141,6 +142,42 @@ def _open(source: Source, device: str) -> tuple[Run, list[Part]]:
             "Train the scene with --method diver64 or diver32."
         )
     return run, run.model.parts
+
+
+def _middle(run: Run) -> Tensor:  # [3] in the scene's coordinates
+    if run.space.kind == "forward":
+        return camera_paths.focus(run.space, run.cameras["train"])
+    return _apply(_to_model(run.space).inverse(), _doubles((run.space.lower, run.space.upper)).mean(dim=0))
+
+
+def _without_ndc(run: Run) -> Space:
+    """A space in which other scenes can stand beside the run's."""
+    if (space := run.space).kind != "forward":
+        return space
+    (x, y, z), side = _middle(run).tolist(), 2 * INNER
+    box = {"lower": (-side, -side, -side), "upper": (side, side, side)}
+    return replace(space, kind="unbounded", centre=(x, y, z), near=space.near / 2, **box)  # type: ignore[arg-type]
+
+
+def _subject(run: Run, parts: list[Part]) -> list[Part]:
+    """Of a walk-around, only what is in its --box or its uncontracted cube."""
+    space, box = run.space, run.config.box
+    if space.kind != "unbounded":
+        return parts
+    corners = _doubles(box or ()).view(-1, 2, 3)
+    kept = [
+        _reach(part, space, corners)[0] <= 1
+        if box
+        else part.points(part.grid.positions + 0.5).abs().amax(dim=1) <= INNER
+        for part in parts
+    ]
+    return [part.only(mask.to(part.grid.frame.device)) for part, mask in zip(parts, kept) if mask.any()]
+
+
+def _reach(part: Part, space: Space, boxes: Tensor) -> Tensor:  # [B, 2, 3] -> [B, V]
+    """How far each voxel lies from each box's middle, in its half sizes."""
+    middles = _apply(_to_model(space).inverse(), part.points(part.grid.positions + 0.5))
+    return ((middles - boxes.mean(dim=1, keepdim=True)) / boxes.diff(dim=1) * 2).abs().amax(dim=2)
 
 
 def _save(source: Run, parts: list[Part], space: Space, cameras: dict[str, Cameras], out: Path) -> Run:
@@ -175,9 +212,7 @@ def _placement(part: Part) -> Tensor:
 
 
 def _vertices(parts: list[Part]) -> Tensor:  # [P, 3] in model coordinates
-    return torch.cat(
-        [_apply(_placement(part).inverse(), part.grid.points(part.grid.vertices)) for part in parts]
-    )
+    return torch.cat([part.points(part.grid.vertices).cpu().double() for part in parts])
 
 
 def _bounds(points: Tensor, strays: float = 0) -> Tensor:  # [N, 3] -> [2, 3]

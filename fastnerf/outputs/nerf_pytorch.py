@@ -58,6 +58,7 @@ def import_checkpoint(
     checkpoint, out = Path(checkpoint).expanduser(), Path(out).expanduser()
     runs.check_free(out)
     states = _read(checkpoint)
+    settings = ({"space": "bounded"} if settings.get("box") else {}) | settings
     config = Config(**AS_NERF_PYTORCH_READS | settings | _architecture(checkpoint, states, settings))
     source = load_scene(Path(scene).expanduser(), config)
     space = _space(source.space, near, far)

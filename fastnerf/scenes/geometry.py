@@ -104,10 +104,12 @@ def choose_space(
     rig = Rig(capture.splits["train"])
     box = capture.box if config.box is None else np.reshape(config.box, (2, 3))
     kind = config.space
-    if config.box is not None and kind not in ("auto", "bounded"):
-        raise UserError(f"--box describes a bounded space, so it cannot go with --space {kind}.")
+    if config.box is not None and kind == "forward":
+        raise UserError("--box cannot go with --space forward, whose detail follows the cameras' frames.")
     if kind == "auto":
-        if box is not None or capture.bounded or (backdrop.transparent and rig.focus is not None):
+        if config.box is not None and not (capture.bounded or backdrop.transparent or backdrop.colour):
+            kind = "unbounded"  # photographed surroundings would be painted onto the box
+        elif box is not None or capture.bounded or (backdrop.transparent and rig.focus is not None):
             kind = "bounded"
         elif faces_forward(capture):
             kind = "forward"
@@ -125,6 +127,9 @@ def choose_space(
             space = _enlarged(rig, space, object_bounds(thumbnails, backdrop))
     else:
         space = _forward(rig, capture) if kind == "forward" else _unbounded(rig, capture)
+        if config.box is not None:
+            _check_hits(rig, inner := _in_box(rig, np.reshape(config.box, (2, 3))))
+            space = replace(space, centre=inner.centre, rotation=inner.rotation, scale=inner.scale)
     seen = capture.background if backdrop.transparent else (kind == "bounded" and backdrop.colour) or BLACK
     if capture.bounded and not (backdrop.transparent or backdrop.colour):
         seen = backdrop.nearest

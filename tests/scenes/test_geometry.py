@@ -75,12 +75,20 @@ def test_overrides(tmp_path):
     Shoot().ngp(tmp_path)
     assert load_scene(tmp_path, SceneConfig(space="bounded")).space.kind == "bounded"
     assert load_scene(tmp_path, SceneConfig(background="white")).space.background == (1, 1, 1)
-    scene = load_scene(tmp_path, SceneConfig(box=(-1, -0.5, 0, 1, 0.5, 0.5)))
+    scene = load_scene(tmp_path, SceneConfig(box=(-1, -0.5, 0, 1, 0.5, 0.5), space="bounded"))
     assert scene.space.upper == (1.5, 0.75, 0.375)
     assert "box (-1, -0.5, 0) to (1, 0.5, 0.5)" in scene.describe()
     first, last = scene.space.span(scene.space.rays(*all_rays(scene.splits["train"].cameras).split(3, dim=1)))
     assert scene.space.near <= first[last > first].min() and last[last > first].max() <= scene.space.far
-    assert_refused(tmp_path, "--box", "--space unbounded", box=(0, 0, 0, 1, 1, 1), space="unbounded")
+    assert_refused(tmp_path, "--box", "--space forward", box=(0, 0, 0, 1, 1, 1), space="forward")
+
+
+@pytest.mark.parametrize(("backdrop", "kind"), [(None, "unbounded"), ((255, 255, 255), "bounded")])
+def test_a_box_gets_the_detail_and_surroundings_are_still_modelled(tmp_path, backdrop, kind):
+    box = (-1, -0.5, 0, 1, 0.5, 0.5)
+    space = load_scene(Shoot(backdrop=backdrop).ngp(tmp_path), SceneConfig(box=box)).space
+    assert space.kind == kind
+    assert space.points(torch.tensor(box).view(2, 3)).tolist() == [[-1.5, -0.75, -0.375], [1.5, 0.75, 0.375]]
 
 
 def test_forward_space_is_llffs_normalisation_and_holds_every_ray(tmp_path):

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from fastnerf.config import Config
 from fastnerf.core import distributed
 from fastnerf.core.backend import Backend
-from fastnerf.core.errors import UserError
 from fastnerf.core.space import Rays, Space
 from fastnerf.models.base import Group, Model, Pixels, Prediction, TrainingRays
 from fastnerf.models.diver import recipes
@@ -20,10 +19,11 @@ from fastnerf.models.diver.grid import Grid
 from fastnerf.models.diver.networks import Decoder, Generator
 from fastnerf.models.diver.part import Part, compact, unpack
 from fastnerf.models.diver.stored import StoredDiver, chunk_rays
+from fastnerf.models.diver.warp import Warp, from_near, warped
 from fastnerf.models.recipe import Recipe
 from fastnerf_kernels.diver import pack_torch, voxels_torch
+from fastnerf_kernels.diver.contraction_torch import traverse
 from fastnerf_kernels.diver.decoder_torch import FEATURES
-from fastnerf_kernels.diver.traverse_torch import traverse
 
 log = logging.getLogger(__name__)
 FOG = 0.01  # optical depth of each hit in a new field
@@ -47,7 +47,7 @@ class Diver(Model):
     def __init__(self, config: Config, space: Space, backend: Backend, recipe: Recipe | None = None) -> None:
         super().__init__(config, space, backend, recipe)
         self.range = self.recipe.tanh_range if config.quantize else 1.0
-        self.chunk_rays = chunk_rays(backend)
+        self.chunk_rays, self.warp = chunk_rays(backend), Warp.of(space)
         assert config.grid, "call Diver.complete first"
         # The final grid's side that the present voxels are cut for, and the most that a longer budget gives.
         self.side = self.finest = config.grid
@@ -58,16 +58,10 @@ class Diver(Model):
 
     @classmethod
     def resolve(cls, config: Config, space: Space) -> recipes.DiverRecipe:
-        return recipes.recipe(config)
+        return recipes.recipe(config, space)
 
     @classmethod
     def complete(cls, config: Config, space: Space, backend: Backend, image_size: int) -> Config:
-        if space.kind != "bounded":
-            kind = "forward-facing" if space.kind == "forward" else space.kind
-            raise UserError(
-                f"DIVeR needs a bounded scene, and this one is {kind}. Give the corners of the part to model "
-                "with --box, or use --method nerf."
-            )
         paper = config.recipe == "paper"
         if config.steps is None and config.seconds is None:
             budget = 170 if backend.gpu else 300
@@ -75,8 +69,8 @@ class Diver(Model):
                 replace(config, steps=200_000) if paper and backend.gpu else replace(config, seconds=budget)
             )
         config = replace(config, batch_rays=config.batch_rays or recipes.default_batch(config, backend.gpu))
-        finest = recipes.finest_grid(image_size)
-        default = finest if backend.gpu else min(finest, recipes.affordable_grid(config))
+        finest = recipes.finest_grid(image_size, space)
+        default = finest if backend.gpu else min(finest, recipes.affordable_grid(config, space))
         return replace(config, grid=config.grid or default)
 
     @classmethod
@@ -103,7 +97,7 @@ class Diver(Model):
         return StoredDiver(config, space, backend, unpack(tensors, backend))
 
     def begin(self, asked: Config, image_size: int) -> None:
-        self.finest = asked.grid or recipes.finest_grid(image_size)
+        self.finest = asked.grid or recipes.finest_grid(image_size, self.space)
 
     @property
     def parts(self) -> list[Part]:
@@ -113,7 +107,7 @@ class Diver(Model):
                 features = compact(self._features(), self.config.quantize)
                 decoder = self.decoder.packed(self.range)
             random = self.config.integrator == "random"
-            self._parts = [Part(self.grid, features, decoder, None, random, self.backend)]
+            self._parts = [Part(self.grid, features, decoder, None, random, self.backend, self.warp)]
         return self._parts
 
     def render(self, rays: Rays) -> Pixels:
@@ -126,9 +120,10 @@ class Diver(Model):
         return self._snapshot().density(points)
 
     def predict(self, rays: Rays, jitter: Tensor) -> Prediction:
+        rays, restore = from_near(self.space, rays)
         sums = self._march(self._features(rays), rays, jitter)
         distributed.maximum_(self.peaks)
-        return Prediction([Pixels(sums.rgb, sums.depth, sums.opacity)], self.recipe.sparsity * sums.sparsity)
+        return Prediction([restore(Pixels(*sums[:3]))], self.recipe.sparsity * sums.sparsity)
 
     def groups(self) -> list[Group]:
         recipe = self.recipe
@@ -187,7 +182,9 @@ class Diver(Model):
         self._start(self._grid(tensors["voxels"]))
         self.load_state_dict(tensors)
         side = (
-            min(self.finest, recipes.affordable_grid(self.config)) if self.finest > self.side else self.side
+            min(self.finest, recipes.affordable_grid(self.config, self.space))
+            if self.finest > self.side
+            else self.side
         )
         self.config = replace(self.config, grid=side if side >= GROWTH * self.side else self.side)
 
@@ -215,7 +212,7 @@ class Diver(Model):
     def _grid(self, positions: Tensor) -> Grid:
         scale = recipes.voxels_per_length(self.side, self.space) / self.stages[self.stage].coarseness
         device = self.backend.device
-        return Grid(positions.to(device), torch.tensor([*self.space.lower, scale], device=device))
+        return Grid(positions.to(device), torch.tensor([*warped(self.space).lower, scale], device=device))
 
     def _adopt(self, grid: Grid, features: Tensor | None) -> None:
         self.grid, self._parts = grid, None
@@ -247,7 +244,7 @@ class Diver(Model):
         elif rays is None or self.backend.fused:
             features = self._raw_features()
         else:
-            voxel = traverse(self.grid.voxels, rays.origins, rays.directions).voxel
+            voxel = traverse(self.grid.voxels, *self.warp.rays(rays)[:2], self.warp.contracted).voxel
             rows = self.grid.voxels.corners[voxel].unique().long()
             features = self.peaks.new_zeros(len(self.grid.vertices), FEATURES)
             features = features.index_copy(0, rows, self._raw_features(rows))
@@ -258,11 +255,12 @@ class Diver(Model):
             self.grid.voxels,
             features,
             self.backend.op(pack_torch.pack)(*self.decoder.layers(), self.range),
-            *rays,
+            *self.warp.rays(rays),
             dtype=self.backend.dtype,
             stop=self.recipe.stop or -1,
             jitter=jitter if self.config.integrator == "random" else None,
             rectified=self.recipe.rectified,
+            contracted=self.warp.contracted,
         )
         return self.backend.op(voxels_torch.march)(query, self.peaks)
 
@@ -274,7 +272,9 @@ class Diver(Model):
         self.peaks.zero_()
         for index, rays in enumerate(training.every(max(math.isqrt(training.pixels // wanted), 1))):
             if index % distributed.size() == distributed.rank():
-                self._march(features, rays, torch.full_like(rays.origins[:, 0], 0.5))
+                self._march(
+                    features, from_near(self.space, rays)[0], torch.full_like(rays.origins[:, 0], 0.5)
+                )
         distributed.maximum_(self.peaks)
 
     def _refine(self, step: int) -> None:

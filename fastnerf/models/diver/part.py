@@ -1,6 +1,6 @@
 """A finished DIVeR field, as it is stored and drawn. A composed scene has several."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -8,9 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastnerf.core.backend import Backend
-from fastnerf.core.space import Rays
+from fastnerf.core.space import Rays, Space
 from fastnerf.models.diver.grid import Grid
+from fastnerf.models.diver.warp import UNWARPED, Warp, advanced
 from fastnerf_kernels.diver import voxels_torch
+from fastnerf_kernels.diver.contraction_torch import ARM
 from fastnerf_kernels.diver.decoder_torch import FEATURES, SHAPES, fold_features, raw_density, trunk
 from fastnerf_kernels.diver.voxels_torch import Hits, Query
 
@@ -29,9 +31,10 @@ class Part:
     grid: Grid
     features: Tensor  # [P, 32] from `compact`
     decoder: Tensor  # packed
-    placement: Tensor | None  # [3, 4] float32 similarity from the model's coordinates to the grid's
+    placement: Tensor | None  # [3, 4] float32 similarity from the model's coordinates to the warp's
     random: bool  # whether it was trained with the random integrator
     backend: Backend
+    warp: Warp = UNWARPED
 
     def values(self) -> Tensor:  # [P, 32] float32
         return self.features / 127.5 - 1 if self.features.dtype == torch.uint8 else self.features.float()
@@ -43,16 +46,48 @@ class Part:
         return fold_features(self.values(), self.decoder).to(dtype), self.decoder.to(dtype)
 
     def local(self, points: Tensor) -> Tensor:  # [N, 3] in the model's coordinates -> in the grid's
-        return points if self.placement is None else points @ self.placement[:, :3].T + self.placement[:, 3]
+        if self.placement is not None:
+            points = points @ self.placement[:, :3].T + self.placement[:, 3]
+        return self.warp.points(points)
+
+    def points(self, positions: Tensor) -> Tensor:  # [N, 3] in voxels -> in the model's coordinates
+        points = self.warp.undo(self.grid.points(positions))
+        if self.placement is None:
+            return points
+        return (points - self.placement[:, 3]) @ self.placement[:, :3].inverse().T
+
+    def only(self, kept: Tensor) -> "Part":  # [V] bool, not all false
+        vertices = self.grid.voxels.corners[kept].unique()  # they stay sorted by position
+        return replace(
+            self, grid=Grid(self.grid.positions[kept], self.grid.frame), features=self.features[vertices]
+        )
+
+    def without_ndc(self, space: Space) -> "Part":
+        """The same field, for rays that have not been through the space's NDC.
+
+        NDC is, but for scale, what contraction does beyond one face of the cube. So the grid moves there.
+        """
+        if space.kind != "forward":
+            return self
+        (x, y, z), frame = self.warp.stretch, self.grid.frame
+        shrink = 1 / max(float(self.grid.points(self.grid.vertices)[:, :2].abs().max()), -2 * z / ARM)
+        depth = ARM / (-2 * z * shrink)
+        frame = torch.cat([shrink * frame[:3], frame[3:] / shrink])
+        frame[2] -= shrink * z + 1 + ARM
+        warp = Warp((shrink * depth * x * space.ndc[0], shrink * depth * y * space.ndc[1], depth), True)
+        return replace(self, grid=Grid(self.grid.positions, frame), warp=warp)
 
     def query(self, rays: Rays) -> Query:
         """Directions are scaled with the grid, so `t` is unchanged."""
         if self.placement is not None:
             directions = rays.directions @ self.placement[:, :3].T
-            rays = Rays(self.local(rays.origins), directions, F.normalize(directions, dim=1))
+            origins = rays.origins @ self.placement[:, :3].T + self.placement[:, 3]
+            rays = Rays(origins, directions, F.normalize(directions, dim=1))
         # Noise that a ray's own direction seeds makes a picture repeatable, however it is cut into chunks.
         jitter = (rays.views.view(torch.int32).sum(dim=1) % 4093) / 4093 if self.random else None
-        return Query(self.grid.voxels, *self._folded, *rays, self.backend.dtype, STOP, jitter)
+        field = self.grid.voxels, *self._folded
+        rays, contracted = self.warp.rays(rays), self.warp.contracted
+        return Query(*field, *rays, self.backend.dtype, STOP, jitter, contracted=contracted)
 
     def density(self, points: Tensor) -> Tensor:  # [N, 3] -> [N]
         """A hit's optical depth ignores its length, so it is spread over the mean chord."""
@@ -63,6 +98,7 @@ class Part:
         features = self.grid.interpolate(self._folded[0], voxel[inside], points[inside] % 1).float()
         tau = raw_density(trunk(features, self.decoder, folded=True), self.decoder).relu()
         scale = frame[3] if self.placement is None else frame[3] * self.placement[0, :3].norm()
+        scale = scale * abs(self.warp.stretch[2])
         return torch.zeros_like(points[:, 0]).masked_scatter_(inside, tau * scale / MEAN_CHORD)
 
 
@@ -78,6 +114,9 @@ def pack(parts: list[Part]) -> dict[str, Tensor]:
             "placement": part.placement,
             "random": torch.tensor(part.random),
         }
+        if part.warp != UNWARPED:
+            own["stretch"] = torch.tensor(part.warp.stretch, dtype=torch.float64)
+            own["contracted"] = torch.tensor(part.warp.contracted)
         tensors |= {f"{index}.{name}": tensor for name, tensor in own.items() if tensor is not None}
     return tensors
 
@@ -93,7 +132,11 @@ def unpack(tensors: dict[str, Tensor], backend: Backend) -> list[Part]:
             raise ValueError(
                 f"part {index} has tensors of the wrong shape"
             )  # a kernel would read past their ends
-        parts.append(Part(grid, features, decoder, tensors.get(f"{index}.placement"), bool(random), backend))
+        placement, warp = tensors.get(f"{index}.placement"), UNWARPED
+        if f"{index}.stretch" in tensors:
+            x, y, z = tensors[f"{index}.stretch"].tolist()
+            warp = Warp((x, y, z), bool(tensors[f"{index}.contracted"]))
+        parts.append(Part(grid, features, decoder, placement, bool(random), backend, warp))
     return parts
 
 
@@ -106,9 +149,7 @@ def draw(parts: list[Part], rays: Rays) -> Tensor:  # [R, 5] colour, depth, opac
 
 def draw_between(parts: list[Part], rays: Rays, first: Tensor, last: Tensor) -> Tensor:  # [R] each -> [R, 5]
     """`draw`, from `t` = `first` on, and without the hits whose middle is beyond `last`."""
-    sums = _merged(
-        parts, rays._replace(origins=rays.origins + first[:, None] * rays.directions), last - first
-    )
+    sums = _merged(parts, advanced(rays, first), last - first)
     sums[:, 3] += first * sums[:, 4]
     return sums
 

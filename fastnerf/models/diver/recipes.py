@@ -6,7 +6,8 @@ from typing import Literal, NamedTuple
 
 from fastnerf.config import Config
 from fastnerf.core.space import Space
-from fastnerf.models.recipe import Recipe
+from fastnerf.models.diver.warp import warped, widening
+from fastnerf.models.recipe import Recipe, exposure_rate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,14 +36,15 @@ class DiverRecipe(Recipe):
     survey: bool = False  # its evidence is the training rays anew, and not those of recent steps
 
 
-def recipe(config: Config) -> DiverRecipe:
+def recipe(config: Config, space: Space) -> DiverRecipe:
     if config.recipe == "fast":
-        return DiverRecipe()
+        return DiverRecipe(exposure_rate=exposure_rate(space))
     return DiverRecipe(
         rate=5e-4,
         stop=0,
         follow_error=False,
         random_background=False,
+        exposure_rate=exposure_rate(space),
         muon=False,
         warm_up=1,
         floor=1,
@@ -62,6 +64,7 @@ class Stage(NamedTuple):
 
 FAST = (Stage(0.05, 4, "new"), Stage(0.15, 2), Stage(0.3, 1), Stage(0.6, 1), Stage(1, 1))
 COARSE = Stage(0.1, 4, "new")
+WIDEST = {"bounded": 320, "forward": 640, "unbounded": 384}  # a browser's texture must hold every cell
 
 
 def stages(config: Config) -> tuple[Stage, ...]:
@@ -86,16 +89,18 @@ def default_batch(config: Config, gpu: bool) -> int:
     return 2048 if (config.seconds or math.inf) < 200 else 4096  # a short run needs its steps
 
 
-def finest_grid(image_size: int) -> int:
+def finest_grid(image_size: int, space: Space) -> int:
     """The paper's 256 at 800 pixels. A small image still has many views to fill a fine grid from."""
-    return _rounded(min(image_size, 256 * (image_size / 800) ** 0.27, 320))
+    return _rounded(
+        min(widening(space) * min(image_size, 256 * (image_size / 800) ** 0.27, 320), WIDEST[space.kind])
+    )
 
 
-def affordable_grid(config: Config) -> int:
+def affordable_grid(config: Config, space: Space) -> int:
     """What a CPU can fill: 176 in 300 s, about 16 million rays. Half trained, a finer grid would lose."""
     assert config.batch_rays
     share = min((config.seconds or math.inf) / 300, (config.steps or math.inf) * config.batch_rays / 16e6)
-    return _rounded(176 * share ** (1 / 3))
+    return _rounded(widening(space) * 176 * share ** (1 / 3))
 
 
 def _rounded(side: float) -> int:
@@ -103,10 +108,11 @@ def _rounded(side: float) -> int:
 
 
 def voxels_per_length(side: int, space: Space) -> float:
-    return side / max(high - low for low, high in zip(space.lower, space.upper))
+    box = warped(space)
+    return side / max(high - low for low, high in zip(box.lower, box.upper))
 
 
 def grid_shape(side: int, space: Space, coarseness: int) -> list[int]:
     """Voxels are cubes, so the last along an axis may stick out of the box."""
-    scale = voxels_per_length(side, space) / coarseness
-    return [math.ceil((high - low) * scale * (1 - 1e-9)) for low, high in zip(space.lower, space.upper)]
+    box, scale = warped(space), voxels_per_length(side, space) / coarseness
+    return [math.ceil((high - low) * scale * (1 - 1e-9)) for low, high in zip(box.lower, box.upper)]

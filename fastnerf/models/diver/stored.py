@@ -8,6 +8,7 @@ from fastnerf.core.backend import Backend
 from fastnerf.core.space import Rays, Space
 from fastnerf.models.base import Drawable, Pixels
 from fastnerf.models.diver.part import Part, draw, draw_between, pack
+from fastnerf.models.diver.warp import from_near, nearest
 
 
 class StoredDiver(Drawable):
@@ -16,11 +17,12 @@ class StoredDiver(Drawable):
         self.parts, self.chunk_rays = parts, chunk_rays(backend)
 
     def render(self, rays: Rays) -> Pixels:
+        rays, restore = from_near(self.space, rays)
         sums = draw(self.parts, rays)
-        return Pixels(sums[:, :3], sums[:, 3], sums[:, 4])
+        return restore(Pixels(sums[:, :3], sums[:, 3], sums[:, 4]))
 
     def render_between(self, rays: Rays, first: Tensor, last: Tensor) -> Pixels:
-        sums = draw_between(self.parts, rays, first, last)
+        sums = draw_between(self.parts, rays, first.maximum(nearest(self.space, rays)), last)
         return Pixels(sums[:, :3], sums[:, 3], sums[:, 4])
 
     def density(self, points: Tensor) -> Tensor:

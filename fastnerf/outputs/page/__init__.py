@@ -5,6 +5,7 @@ import html
 import json
 import logging
 import zlib
+from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 from string import Template
@@ -14,12 +15,13 @@ import torch
 from torch import Tensor
 
 from fastnerf.core import files
-from fastnerf.core.crop import Crop
+from fastnerf.core.backend import Backend
 from fastnerf.core.errors import UserError
-from fastnerf.models.diver.grid import Grid
+from fastnerf.core.space import Space
+from fastnerf.models.diver.part import Part, unpack
 from fastnerf.outputs import cropping, subject
-from fastnerf.runs import format as runs
 from fastnerf.runs.run import Run
+from fastnerf_kernels.diver import contraction_torch as contraction
 from fastnerf_kernels.diver import decoder_torch as rows
 
 log = logging.getLogger(__name__)
@@ -38,12 +40,15 @@ def export_page(run: Run, out: Path | str, crop: cropping.Choice = "saved") -> N
     with files.atomic(out) as partial:
         with run.lock:
             tensors = {name: tensor.cpu() for name, tensor in run.model.export().items()}
-        names = sorted({name.partition(".")[0] for name in tensors}, key=int)
-        parts = [runs.section(tensors, name) for name in names]
-        parts = [part for part in (_inside(part, run.crop) for part in parts) if part] if run.crop else parts
+        parts = [part.without_ndc(run.space) for part in unpack(tensors, Backend(torch.device("cpu")))]
+        # The page's rays are straight, so it has no NDC.
+        space = replace(run.space, kind="bounded") if run.space.kind == "forward" else run.space
+        planes = replace(run.crop, space=space).planes if run.crop else torch.empty(0, 4)
+        if run.crop:
+            parts = [part.only(kept) for part in parts if (kept := _touched(part, planes)).any()]
         if not parts:
             raise UserError(f"Nothing of the run lies within {run.crop}")
-        scene = {"parts": list(map(_part, parts)), **_view(run)}
+        scene = {"parts": list(map(_part, parts)), "planes": planes.tolist(), **_view(run, space)}
         sources = {file.name: file for file in resources.files(__name__).iterdir()}
         page = Template(sources["page.html"].read_text("utf-8")).substitute(
             title=html.escape(run.name),
@@ -54,9 +59,9 @@ def export_page(run: Run, out: Path | str, crop: cropping.Choice = "saved") -> N
     log.info("Wrote %s: %.1f MB", out, out.stat().st_size / 1e6)
 
 
-def _view(run: Run) -> dict[str, Any]:
+def _view(run: Run, space: Space) -> dict[str, Any]:
     """The first frame of the run's orbit, in the model's coordinates."""
-    space, (camera, aim) = run.space, subject.orbit(run, 1)
+    camera, aim = subject.orbit(run, 1)
     eye, target = space.points(torch.stack([camera.poses[0, :, 3], aim])).tolist()
     return {
         "eye": eye,
@@ -65,34 +70,29 @@ def _view(run: Run) -> dict[str, Any]:
         "focal": camera.intrinsics[0, :2].tolist(),
         "size": camera.sizes[0].tolist(),
         "background": space.background,
-        "planes": run.crop.planes.tolist() if run.crop else [],
+        "near": space.near * space.scale * (space.kind == "unbounded"),
+        "contraction": [contraction.ARM, contraction.HORIZON, contraction.GAP],
     }
 
 
-def _inside(stored: dict[str, Tensor], crop: Crop) -> dict[str, Tensor] | None:
-    """The part without the voxels that the box does not touch, if any are left."""
-    whole, placement = Grid(stored["voxels"], stored["frame"]), stored.get("placement", torch.eye(3, 4))
-    back = placement[:, :3].inverse()
-    middles = (whole.points(whole.positions + 0.5) - placement[:, 3]) @ back.T
-    reach = (crop.planes[:, :3] @ back).abs().sum(dim=1) / whole.frame[3] / 2
-    kept = (middles @ crop.planes[:, :3].T + crop.planes[:, 3] > -reach).all(dim=1)
-    if not kept.any():
-        return None
-    vertices = whole.voxels.corners[kept].unique()  # they stay sorted by position
-    return stored | {"voxels": stored["voxels"][kept], "features": stored["features"][vertices]}
+def _touched(part: Part, planes: Tensor) -> Tensor:  # [6, 4] -> [V] bool
+    """The voxels that do not lie wholly outside any one plane."""
+    inside = part.points(part.grid.vertices) @ planes[:, :3].T + planes[:, 3] > 0
+    return inside[part.grid.voxels.corners].any(dim=1).all(dim=1)
 
 
-def _part(stored: dict[str, Tensor]) -> dict[str, Any]:
-    grid, features, decoder = Grid(stored["voxels"], stored["frame"]), stored["features"], stored["decoder"]
+def _part(part: Part) -> dict[str, Any]:
+    grid, decoder = part.grid, part.decoder
     cells = torch.nn.functional.pad((-grid.voxels.cells).clamp(min=0).byte(), (0, 1) * 3, value=1)
     cells[(grid.vertices - grid.first).unbind(1)] += VERTEX
-    placement, frame = stored.get("placement", torch.eye(3, 4)), grid.voxels.frame
-    values = features / 127.5 - 1 if features.dtype == torch.uint8 else features.float()
-    codes, first, bias = _quantized(values, decoder[rows.FIRST : rows.VIEW])
+    placement = torch.eye(3, 4) if part.placement is None else part.placement
+    codes, first, bias = _quantized(part.values(), decoder[rows.FIRST : rows.VIEW])
     width = decoder.shape[1]
     weights = {
-        "linear": placement[:, :3] * frame[3],  # with `offset`, from the model's coordinates to cells
-        "offset": (placement[:, 3] - frame[:3]) * frame[3],
+        "linear": placement[:, :3],
+        "offset": placement[:, 3],
+        "stretch": torch.tensor(part.warp.stretch),
+        "frame": grid.voxels.frame,
         "first": first,
         "firstBias": decoder[rows.FIRST_BIAS] + bias,
         "second": decoder[rows.MIX + width :],  # empty for the wide decoder
@@ -104,6 +104,7 @@ def _part(stored: dict[str, Tensor]) -> dict[str, Any]:
         "headBias": decoder[rows.HEAD_BIAS, :4],
     }
     return {
+        "contracted": part.warp.contracted,
         "shape": list(cells.shape),
         "cells": _deflated(cells),
         "features": _deflated(codes.T),  # each feature's bytes are alike, and compress best together

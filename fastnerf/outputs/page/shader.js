@@ -22,11 +22,22 @@ function partSource(part, n) {
   const names = (prefix, length) => quads(length, (i) => prefix + i);
   return `
 Walk walk${n};
+Path path${n};
 vec4 ${names(`shift${n}_`, width)}; // the direction's term in the colour layer
+
+void onward${n}() { // to the next piece that has a hit, if this one has no more
+  while (walk${n}.depth == NEVER && path${n}.more) {
+    Piece piece = ${part.contracted ? "contractedPiece" : "wholeRay"}(path${n});
+    walk${n} = begin(piece, ${glsl("vec4", part.frame)}, ivec3(${part.shape}), ${part.start});
+  }
+}
 
 void begin${n}(vec3 start, vec3 ray) {
   mat3 linear = transpose(${glsl("mat3", part.linear)});
-  walk${n} = begin(linear * start + ${glsl("vec3", part.offset)}, linear * ray, ivec3(${part.shape}), ${part.start});
+  vec3 stretch = ${glsl("vec3", part.stretch)}, origin = linear * start + ${glsl("vec3", part.offset)};
+  path${n} = Path(stretch * origin, stretch * (linear * ray), 0., -NEVER, true);
+  walk${n}.depth = NEVER;
+  onward${n}();
   if (walk${n}.depth == NEVER) return;
   vec3 d = normalize(linear * ray), a = PI * d;
   vec4 v0 = vec4(d, sin(a.x)), v1 = vec4(sin(a.yz), cos(a.xy)), v2 = vec4(cos(a.z), sin(2. * a)),
@@ -49,7 +60,7 @@ vec4 shade${n}() { // colour and optical depth
 }`;
 }
 
-function fragmentSource({ parts, background, planes }) {
+function fragmentSource({ parts, background, planes, near, contraction }) {
   const each = (make, between = "\n") => parts.map(make).join(between);
   return `#version 300 es
 precision highp float;
@@ -63,8 +74,44 @@ const float PI = 3.14159265, NEVER = 1e30, STOP = 0.002, SHORTEST = 1e-4, GAUSS 
 
 ivec2 texel(int index) { return ivec2(index & ${ROW - 1}, index >> ${Math.log2(ROW)}); }
 
-// A ray in one grid, at its next chord: through the voxel at cell, from t = enter to leave.
-struct Walk { vec3 origin, ray; ivec3 shape; int start; ivec3 cell, next; float enter, leave, depth; };
+// A ray at the t where it enters a region, with the slope of the last region's reach. See contraction_torch.py.
+struct Path { vec3 origin, ray; float t, slope; bool more; };
+struct Piece { vec3 origin, ray; float last; vec3 timing; }; // straight, from s = 0 to last
+
+Piece wholeRay(inout Path p) {
+  p.more = false;
+  return Piece(p.origin, p.ray, NEVER, vec3(0., 1., 0.));
+}
+
+vec3 normalOf(int face) { return vec3(equal(ivec3(face), ivec3(0, 1, 2))) - vec3(equal(ivec3(face), ivec3(3, 4, 5))); }
+vec2 reachOf(Path p, int face) { return face == 6 ? vec2(1., 0.) : normalOf(face) * mat2x3(p.origin, p.ray); }
+float crossing(vec2 line) { return line.y > 0. ? -line.x / line.y : NEVER; }
+
+Piece contractedPiece(inout Path p) {
+  const vec3 CONTRACTION = ${glsl("vec3", contraction)};
+  const float ARM = CONTRACTION.x, HORIZON = CONTRACTION.y, GAP = CONTRACTION.z;
+  float most = -NEVER, next = NEVER, horizon = NEVER;
+  int region = 6;
+  for (int face = 0; face < 7; face++) {
+    vec2 line = reachOf(p, face);
+    if (line.y > p.slope && line.x + line.y * p.t > most) { most = line.x + line.y * p.t; region = face; }
+  }
+  vec2 line = reachOf(p, region);
+  for (int face = 0; face < 7; face++) {
+    next = min(next, crossing(reachOf(p, face) - line));
+    horizon = min(horizon, crossing(reachOf(p, face) - vec2(HORIZON, 0.)));
+  }
+  vec2 span = vec2(p.t, max(min(next, horizon), p.t)), reach = clamp(line.x + line.y * span, 1., HORIZON);
+  p = Path(p.origin, p.ray, span.y, line.y, next < horizon && line.y > p.slope);
+  span += vec2(GAP, -GAP) * reach * reach / length(p.ray);
+  reach = max(line.x + line.y * span, 1.);
+  vec3 sideways = (p.origin + span.x * p.ray) / reach.x, outward = ARM * normalOf(region);
+  vec3 ray = p.ray - line.y * (sideways - outward / reach.x);
+  return Piece(sideways + outward * (1. - 1. / reach.x), ray, (span.y - span.x) / reach.y, vec3(span.x, reach.x, line.y));
+}
+
+// A piece in one grid, at its next chord: through the voxel at cell, from s = enter to leave. Its depth is a t.
+struct Walk { vec3 origin, ray, timing; ivec3 shape; int start; ivec3 cell, next; float enter, leave, last, depth; };
 
 int lookUp(Walk w, ivec3 cell) {
   return int(texelFetch(cells, texel(w.start + (cell.x * w.shape.y + cell.y) * w.shape.z + cell.z), 0).r);
@@ -73,7 +120,7 @@ int lookUp(Walk w, ivec3 cell) {
 void advance(inout Walk w) {
   vec3 ahead = step(0., w.ray);
   w.depth = NEVER;
-  while (all(greaterThanEqual(w.next, ivec3(0))) && all(lessThan(w.next, w.shape - 1))) {
+  while (w.leave < w.last && all(greaterThanEqual(w.next, ivec3(0))) && all(lessThan(w.next, w.shape - 1))) {
     int clear = lookUp(w, w.next) & 127, reach = max(clear - 1, 0);
     // Leave the whole empty block. No axis steps back, so the walk ends whatever the rounding.
     ivec3 stride = ivec3(2. * ahead - 1.), last = w.next + stride * reach;
@@ -83,27 +130,29 @@ void advance(inout Walk w) {
     w.cell = w.next;
     w.next = inside + ivec3(lessThanEqual(exits, vec3(leave))) * (last + stride - inside);
     w.enter = w.leave;
-    w.leave = max(leave, w.enter);
+    w.leave = max(min(leave, w.last), w.enter);
     if (clear == 0 && (w.leave - w.enter) * length(w.ray) > SHORTEST) {
-      w.depth = (w.enter + w.leave) / 2.;
+      float s = (w.enter + w.leave) / 2.;
+      w.depth = w.timing.x + w.timing.y * s / (1. - w.timing.z * s);
       return;
     }
   }
 }
 
-Walk begin(vec3 origin, vec3 ray, ivec3 shape, int start) {
+Walk begin(Piece piece, vec4 frame, ivec3 shape, int start) {
+  vec3 origin = (piece.origin - frame.xyz) * frame.w, ray = piece.ray * frame.w;
   ray = mix(ray, vec3(1e-20), lessThan(abs(ray), vec3(1e-20)));
   vec3 a = -origin / ray, b = (vec3(shape - 1) - origin) / ray, near = min(a, b), far = max(a, b);
   float t = max(max(near.x, near.y), max(near.z, 0.));
   ivec3 cell = clamp(ivec3(floor(origin + t * ray)), ivec3(0), shape - 2);
-  Walk w = Walk(origin, ray, shape, start, cell, cell, t, t, NEVER);
+  Walk w = Walk(origin, ray, piece.timing, shape, start, cell, cell, t, t, piece.last, NEVER);
   if (t < min(far.x, min(far.y, far.z))) advance(w);
   return w;
 }
 
 // Two Gauss points integrate the trilinear features exactly. Vertices are numbered with z fastest.
 void chordMean(Walk w, ${quads(32, (i) => `out vec4 f${i}`)}) {
-  vec3 middle = w.origin + w.depth * w.ray - vec3(w.cell), arm = GAUSS * (w.leave - w.enter) * w.ray;
+  vec3 middle = w.origin + (w.enter + w.leave) / 2. * w.ray - vec3(w.cell), arm = GAUSS * (w.leave - w.enter) * w.ray;
   ${quads(32, (i) => `f${i} = `).join("")}vec4(0.);
   for (int corner = 0; corner < 8; corner++) {
     ivec3 side = ivec3(corner >> 2, corner >> 1 & 1, corner & 1);
@@ -123,7 +172,7 @@ void clip(inout vec2 span, vec3 ray, vec4 plane) {
 
 void main() {
   vec3 ray = rays * vec3(gl_FragCoord.xy, 1.), colour = vec3(0.);
-  vec2 span = vec2(0., NEVER);
+  vec2 span = vec2(${glsl("float", [near])} / length(ray), NEVER);
   ${planes.map((plane) => `clip(span, ray, ${glsl("vec4", plane)});`).join("\n")}
   float light = 1., last = span.y - span.x;
   ${each((_, n) => `begin${n}(eye + span.x * ray, ray);`)}
@@ -132,7 +181,7 @@ void main() {
     ${each((_, n) => `depth = min(depth, walk${n}.depth);`)}
     if (depth >= last) break;
     vec4 hit;
-    ${each((_, n) => `if (depth == walk${n}.depth) { hit = shade${n}(); advance(walk${n}); }`, " else ")}
+    ${each((_, n) => `if (depth == walk${n}.depth) { hit = shade${n}(); advance(walk${n}); onward${n}(); }`, " else ")}
     else break;
     float absorbed = light * (1. - exp(-hit.a));
     colour += absorbed * hit.rgb;

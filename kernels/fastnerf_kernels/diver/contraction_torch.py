@@ -17,18 +17,22 @@ from fastnerf_kernels.diver.traverse_torch import Chords, Voxels
 
 ARM = 0.5  # MERF's is 1, which takes 2.4 times the cells for depths that photos hardly tell apart
 HORIZON = 500.0  # the reach at which rays end
-# Cut from each end of a piece. Regions meet at voxels' faces, and a sliver past one would count as a full hit.
+# Cut from each end of a piece. Regions meet at voxels' faces, and a sliver past one would be a full hit.
 GAP = 1e-4
 
 
 class Pieces(NamedTuple):
-    """Ray by ray, front to back. Each is `origin + s * direction` in contracted space, from s = 0 to `last`."""
+    """Ray by ray, front to back. Each is `origin + s * direction` once contracted, from s = 0 to `last`."""
 
     ray: Tensor  # [N] int64
     origins: Tensor  # [N, 3]
     directions: Tensor  # [N, 3]
     last: Tensor  # [N]
     timing: Tensor  # [N, 3] the ray's `t` at s = 0, the reach there, and its slope in `t`
+
+
+def region_of(points: Tensor) -> Tensor:  # [N, 3], contracted or not -> [N]
+    return F.pad(torch.cat([points, -points], dim=1), (0, 1), value=1).argmax(dim=1)
 
 
 def contract(points: Tensor) -> Tensor:  # [N, 3] each way
@@ -50,7 +54,8 @@ def pieces(origins: Tensor, directions: Tensor) -> Pieces:  # [R, 3] each
     offsets = F.pad(torch.cat([origins, -origins], dim=1), (0, 1), value=1)  # [R, 7], the cube last
     slopes = F.pad(torch.cat([directions, -directions], dim=1), (0, 1))
     horizon = ((HORIZON - offsets) / slopes).where(slopes > 0, torch.inf).amin(dim=1, keepdim=True)
-    t, steeper, rounds = torch.zeros_like(horizon), torch.ones_like(slopes, dtype=torch.bool), []
+    t, steeper = torch.zeros_like(horizon), torch.ones_like(slopes, dtype=torch.bool)
+    rounds: list[Tensor] = []
     while not rounds or (t < horizon).any():
         region = offsets.addcmul(slopes, t).where(steeper, -torch.inf).max(dim=1, keepdim=True).indices
         offset, slope = offsets.gather(1, region), slopes.gather(1, region)
@@ -61,7 +66,9 @@ def pieces(origins: Tensor, directions: Tensor) -> Pieces:  # [R, 3] each
 
     spans, offset, slope, region = torch.stack(rounds, dim=1).split([2, 1, 1, 1], dim=2)
     # Contracted space passes by at about 1 / reach² of the ray's own speed.
-    gaps = GAP * offset.addcmul(slope, spans).clamp(1, HORIZON).square() / directions.norm(dim=1)[:, None, None]
+    gaps = (
+        GAP * offset.addcmul(slope, spans).clamp(1, HORIZON).square() / directions.norm(dim=1)[:, None, None]
+    )
     began, ended = spans[..., :1] + gaps[..., :1], spans[..., 1:] - gaps[..., 1:]
     ray, place = (began < ended)[..., 0].nonzero(as_tuple=True)
     began, ended, offset, slope, region = (x[ray, place] for x in (began, ended, offset, slope, region))

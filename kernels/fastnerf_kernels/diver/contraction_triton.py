@@ -1,7 +1,7 @@
 """Rays in contracted space, as device functions over a tile of them. `contraction_torch` defines the terms.
 
 A ray is its origin and direction along each axis, and so are a piece's `lines`, in voxels. A region is a
-tuple (offset, slope, x, y, z): its reach along the ray, and the normal of its face, which is zero for the cube.
+tuple (offset, slope, x, y, z): its reach along the ray, and its face's normal, or zero for the cube.
 Without CONTRACTED, a ray is one endless piece.
 """
 
@@ -34,7 +34,11 @@ def _in_voxels(line: tl.tuple, frame_ptr: tl.tensor, AXIS: tl.constexpr) -> tupl
 
 @triton.jit
 def in_voxels(ray: tl.tuple, frame_ptr: tl.tensor) -> tuple:
-    return _in_voxels(ray[0], frame_ptr, 0), _in_voxels(ray[1], frame_ptr, 1), _in_voxels(ray[2], frame_ptr, 2)
+    return (
+        _in_voxels(ray[0], frame_ptr, 0),
+        _in_voxels(ray[1], frame_ptr, 1),
+        _in_voxels(ray[2], frame_ptr, 2),
+    )
 
 
 @triton.jit
@@ -70,7 +74,9 @@ def _contracted(line: tl.tuple, normal: tl.tensor, timing: tl.tuple) -> tuple:
 
 
 @triton.jit
-def _piece(ray: tl.tuple, frame_ptr: tl.tensor, region: tl.tuple, began: tl.tensor, ended: tl.tensor) -> tuple:
+def _piece(
+    ray: tl.tuple, frame_ptr: tl.tensor, region: tl.tuple, began: tl.tensor, ended: tl.tensor
+) -> tuple:
     offset, slope, x, y, z = region
     timing = began, tl.maximum(offset + slope * began, 1.0), slope
     lines = _contracted(ray[0], x, timing), _contracted(ray[1], y, timing), _contracted(ray[2], z, timing)
@@ -125,7 +131,7 @@ def along_ray(s: tl.tensor, timing: tl.tuple, CONTRACTED: tl.constexpr) -> tl.te
 def chord(
     ray: tl.tuple, frame_ptr: tl.tensor, began: tl.tensor, ended: tl.tensor, CONTRACTED: tl.constexpr
 ) -> tuple:
-    """Of hits that lie between two values of `t`: their lines, their ends on those, and `t` at their middles."""
+    """Of hits between two values of `t`: their lines, their ends on those, and `t` at their middles."""
     if CONTRACTED:
         region = _region(ray, (began + ended) / 2, -NEVER)
         lines, ended, timing = _piece(ray, frame_ptr, region, began, ended)

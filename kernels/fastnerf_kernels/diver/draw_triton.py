@@ -64,11 +64,15 @@ def draw_kernel(
                 sums += tl.where(found[:, None], (light - behind)[:, None] * values, 0.0)
                 if length_ptr is not None:
                     ones = found.to(tl.int64)
-                    slot = tl.atomic_add(length_ptr, tl.sum(ones), sem="relaxed") + tl.cumsum(ones, axis=0) - 1
+                    slot = (
+                        tl.atomic_add(length_ptr, tl.sum(ones), sem="relaxed") + tl.cumsum(ones, axis=0) - 1
+                    )
                     tl.store(owners_ptr + slot, ray, mask=found)
                     listed = tl.where(column == OPACITY, tau[:, None], values)
                     tl.store(
-                        listed_ptr + VALUES * slot[:, None] + column, listed, found[:, None] & (column < VALUES)
+                        listed_ptr + VALUES * slot[:, None] + column,
+                        listed,
+                        found[:, None] & (column < VALUES),
                     )
                     room -= found.to(tl.int32)
                     going &= room > 0

@@ -1,8 +1,8 @@
 """Exact traversal, as device functions over a tile of rays.
 
 Each axis is mirrored so that the ray ascends it, and is described by a tuple (start, speed, pace, size,
-mirrored) in voxel units, where pace is 1 / speed. A ray's place is a tuple (i, j, k, t, last): integer indices,
-the `t` at which it came into that cell, and the `t` at which it ends.
+mirrored) in voxel units, where pace is 1 / speed. A ray's place is a tuple (i, j, k, t, last): integer
+indices, the `t` at which it came into that cell, and the `t` at which it ends.
 """
 
 import triton

@@ -45,8 +45,8 @@ def _checked(query: Query) -> dict[str, Any]:
         **dict(zip(("size_x", "size_y", "size_z"), voxels.cells.shape)),
         "jitter": None if jitter is None else jitter.contiguous(),
         "rays": len(origins),
-        # Hits of one ray, since each raises one of its three indices. A contracted ray can turn back, and ends
-        # at this many, though even a full grid gives it only about four fifths of them.
+        # Hits of one ray, since each raises one of its three indices. A contracted ray can turn back, and
+        # ends at this many, though even a full grid gives it only about four fifths of them.
         "most": sum(voxels.cells.shape),
         "stop": float(stop),
         "W": decoder.shape[1],

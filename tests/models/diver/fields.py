@@ -11,9 +11,9 @@ def grid_of(occupied, lower=(0.0, 0.0, 0.0), scale=1.0):
     return Grid(occupied.nonzero(), torch.tensor([*lower, scale], device=occupied.device))
 
 
-def random_field(width, device, shape=(7, 5, 6), density=0.8):
+def random_field(width, device, shape=(7, 5, 6), density=0.8, lower=(-1.0, -0.7, -0.9), scale=3.3):
     """Voxels, features and a packed decoder whose hits range from empty to nearly opaque."""
-    grid = grid_of((torch.rand(shape) < 0.4).to(device), (-1.0, -0.7, -0.9), 3.3)
+    grid = grid_of((torch.rand(shape) < 0.4).to(device), lower, scale)
     decoder = Decoder(width)
     with torch.no_grad():
         for parameter in decoder.parameters():
@@ -25,6 +25,11 @@ def random_field(width, device, shape=(7, 5, 6), density=0.8):
         hidden = decoder.second(hidden).relu() if decoder.second else hidden
         decoder.density.bias += density - decoder.density(hidden).mean()
         return grid.voxels, features.to(device), decoder.packed().to(device)
+
+
+def contracted_field(width, device, density=0.8):
+    """It fills contracted space, and the regions meet at its voxels' faces."""
+    return random_field(width, device, (6, 6, 6), density, (-1.5, -1.5, -1.5), 2.0)
 
 
 def random_rays(count, device):

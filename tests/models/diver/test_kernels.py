@@ -9,7 +9,7 @@ from fastnerf_kernels.diver import pack_torch, voxels_torch
 from fastnerf_kernels.diver.decoder_torch import fold_features
 from fastnerf_kernels.diver.voxels_torch import Query
 from tests.compiling import SHARED_BYTES, compiled
-from tests.models.diver.fields import random_field, random_rays
+from tests.models.diver.fields import contracted_field, random_field, random_rays
 from tests.tolerance import assert_close
 
 LUCK = 2e-4  # fp16's rounding; in a single sum, PyTorch's errors may happen to cancel
@@ -25,16 +25,17 @@ def contenders(operation, device):
 
 
 @pytest.mark.parametrize(
-    ("width", "count", "stop", "random", "density"),
+    ("width", "count", "stop", "random", "density", "contracted"),
     [
-        (64, 45, -1, False, 0.5),
-        (32, 33, 0.05, False, 1.5),
-        (32, 31, -1, True, 0.5),
-        (64, 20, 1e-3, False, 80),
+        (64, 45, -1, False, 0.5, False),
+        (32, 33, 0.05, False, 1.5, False),
+        (32, 31, -1, True, 0.5, False),
+        (64, 20, 1e-3, False, 80, False),
+        (64, 20, 1e-3, False, 0.3, True),
     ],
 )
-def test_march_and_its_gradients(device, width, count, stop, random, density):
-    voxels, *field = random_field(width, device, density=density)
+def test_march_and_its_gradients(device, width, count, stop, random, density, contracted):
+    voxels, *field = (contracted_field if contracted else random_field)(width, device, density=density)
     rays = random_rays(count, device)
     jitter = torch.rand(count, device=device) if random else None
     upstream = torch.randn(count, 5, device=device)
@@ -43,7 +44,7 @@ def test_march_and_its_gradients(device, width, count, stop, random, density):
         features, decoder = (x.to(kind, copy=True).requires_grad_() for x in field)
         peaks = torch.zeros(len(voxels.corners), device=device)
         query = Query(voxels, features, decoder, *(x.to(kind) for x in rays), dtype, stop, jitter, stop > 0)
-        sums = march(query, peaks)
+        sums = march(query._replace(contracted=contracted), peaks)
         ((torch.column_stack(sums[:3]) * upstream).sum() + count * sums.sparsity).backward()
         results.append(
             sums._asdict() | {"peaks": peaks.double(), "features": features.grad, "decoder": decoder.grad}
@@ -53,9 +54,9 @@ def test_march_and_its_gradients(device, width, count, stop, random, density):
         assert_close(*(result[name] for result in results), name, LUCK if name == "sparsity" else 1e-6)
 
 
-@pytest.mark.parametrize("width", [32, 64])
-def test_draw_matches_training(device, width):
-    voxels, features, decoder = random_field(width, device)
+@pytest.mark.parametrize(("width", "contracted"), [(32, False), (64, False), (32, True)])
+def test_draw_matches_training(device, width, contracted):
+    voxels, features, decoder = (contracted_field if contracted else random_field)(width, device)
     rays, folded = random_rays(40, device), fold_features(features, decoder).half()
     fused, plain, exact = (
         draw(
@@ -65,15 +66,16 @@ def test_draw_matches_training(device, width):
                 *(x.to(kind) for x in (decoder, *rays)),
                 dtype,
                 0.01,
-                None,
+                contracted=contracted,
             ),
         )
         for index, (draw, kind, dtype) in enumerate(contenders(voxels_torch.draw, device))
     )
     assert_close(fused, plain, exact)
     peaks = torch.zeros(len(voxels.corners), device=device)
-    trained = voxels_torch.march(Query(voxels, features, decoder, *rays, torch.float32, 0.01), peaks)
-    torch.testing.assert_close(fused, torch.column_stack(trained[:3]), rtol=0, atol=5e-3)
+    query = Query(voxels, features, decoder, *rays, torch.float32, 0.01, contracted=contracted)
+    trained = voxels_torch.march(query, peaks)
+    torch.testing.assert_close(fused, torch.column_stack(trained[:3]), rtol=0.01 * contracted, atol=5e-3)
 
 
 @pytest.mark.parametrize("output", ["rgb", "depth", "opacity", "sparsity"])
@@ -146,17 +148,17 @@ def launch_common(arch):
 
 
 def launch_others(arch):
-    launch(32, torch.rand(100), "march")
-    launch(64, None, "draw")
+    launch(32, torch.rand(100), "march", contracted=True)
+    launch(64, None, "draw", contracted=True)
     launch(64, torch.rand(100), "hits")
 
 
-def launch(width, jitter, name, rectified=False):
+def launch(width, jitter, name, rectified=False, contracted=False):
     from fastnerf_kernels.diver import pack_triton, voxels_triton
 
     voxels, features, decoder = random_field(width, "cpu")
     decoder = pack_triton.pack(*Decoder(width).layers(), 1.0) if name == "march" else decoder.half()
-    rest = (decoder, *random_rays(100, "cpu"), torch.float16, 0.01, jitter, rectified)
+    rest = (decoder, *random_rays(100, "cpu"), torch.float16, 0.01, jitter, rectified, contracted)
     if name == "march":
         peaks = torch.zeros(len(voxels.corners))
         voxels_triton.march(Query(voxels, features.requires_grad_(), *rest), peaks).rgb.sum().backward()

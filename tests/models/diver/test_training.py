@@ -223,12 +223,6 @@ def test_the_grid_follows_the_image_size_and_a_cpus_budget(device, seconds, grid
     assert [Diver.complete(config, Space(), backend, size).grid for size in (8, 200, 800, 1920)] == grids
 
 
-@pytest.mark.parametrize("kind", ["forward", "unbounded"])
-def test_an_open_scene_is_refused(kind):
-    with pytest.raises(UserError, match="--box"):
-        Diver.complete(Config(method="diver64"), Space(kind), CPU, 100)
-
-
 def test_a_grid_beyond_memory_is_refused(small_scene, tmp_path, monkeypatch):
     monkeypatch.setattr(Backend, "free_memory", lambda self: 16e9)
     with pytest.raises(UserError, match="Lower --grid"):
