@@ -17,6 +17,7 @@ class Backdrop(NamedTuple):
     transparent: bool  # an alpha channel that is opaque throughout does not count
     colour: Vector | None  # the one colour of the borders, if they have one
     nearest: Vector  # white or black, whichever the borders are closer to
+    mean: Vector  # of the whole images
 
 
 def find_backdrop(views: Sequence[View]) -> Backdrop:
@@ -34,4 +35,5 @@ def find_backdrop(views: Sequence[View]) -> Backdrop:
     colour = nearest if np.abs(median - nearest).max() < 0.01 else tuple(median.tolist())
     plain = np.mean(np.abs(border - median).max(axis=1) < 0.01) > 0.75
     transparent = np.mean([np.mean(image[..., 3] < 250) for image in images]) > 0.01
-    return Backdrop(bool(transparent), colour if plain else None, nearest)
+    red, green, blue = np.mean([x[..., :3].mean(axis=(0, 1)) / 255 for x in images], axis=0).round(3).tolist()
+    return Backdrop(bool(transparent), colour if plain else None, nearest, (red, green, blue))

@@ -6,13 +6,27 @@ from dataclasses import asdict, replace
 from fastnerf.config import Config, flag
 from fastnerf.core.backend import Backend
 from fastnerf.core.errors import Mismatch, UserError
+from fastnerf.core.space import Space
 from fastnerf.models.select import model_class
 from fastnerf.scenes import Scene
+from fastnerf.scenes.backdrop import find_backdrop
 
 log = logging.getLogger(__name__)
 GPU_PIXELS, CPU_PIXELS = 2_500_000, 50_000  # most in an image, unless --downscale says otherwise
 BUILTIN_CPU_SECONDS = 110
 FREE_ON_RESUME = ("steps", "seconds", "device", "precision")
+
+
+def new_space(config: Config, scene: Scene) -> Space:
+    """DIVeR has no voxels where no photo looked. There their mean colour is a better guess than black."""
+    if (
+        config.method == "nerf"
+        or config.background != "auto"
+        or scene.space.kind == "bounded"
+        or scene.has_alpha
+    ):
+        return scene.space
+    return replace(scene.space, background=find_backdrop(scene.splits["train"].views).mean)
 
 
 def plan(config: Config, scene: Scene, backend: Backend, builtin: bool) -> tuple[Config, Scene]:

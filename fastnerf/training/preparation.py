@@ -129,7 +129,8 @@ def _spent(config: Config, position: Position) -> bool:
 def build(folder: Path, start: Start, backend: Backend) -> tuple[Run, Trainer, Scene]:
     """Check the kernels, settle every default, and make the model. The scene is at the run's downscale."""
     config, scene, save = start.config, start.scene, start.save
-    space, cameras = save.manifest.space if save else scene.space, scene.splits["train"].cameras
+    space = save.manifest.space if save else defaults.new_space(config, scene)
+    cameras = scene.splits["train"].cameras
     scene = replace(scene, space=space)  # a run keeps its own, whatever would be chosen today
     model_class(config).complete(config, space, backend, int(cameras.sizes.max()))  # refuses before the wait
     backend = check.agreed(backend, config, space, cameras)

@@ -18,6 +18,7 @@ from fastnerf.models.diver import recipes
 from fastnerf.models.diver.grid import Grid
 from fastnerf.models.diver.networks import Decoder, Generator
 from fastnerf.models.diver.part import Part, compact, unpack
+from fastnerf.models.diver.priors import Priors, least_peak
 from fastnerf.models.diver.stored import StoredDiver, chunk_rays
 from fastnerf.models.diver.warp import Warp, from_near, warped
 from fastnerf.models.recipe import Recipe
@@ -48,6 +49,7 @@ class Diver(Model):
         super().__init__(config, space, backend, recipe)
         self.range = self.recipe.tanh_range if config.quantize else 1.0
         self.chunk_rays, self.warp = chunk_rays(backend), Warp.of(space)
+        self.priors = Priors(self.recipe)
         assert config.grid, "call Diver.complete first"
         # The final grid's side that the present voxels are cut for, and the most that a longer budget gives.
         self.side = self.finest = config.grid
@@ -81,7 +83,7 @@ class Diver(Model):
         # Features, their gradient and Adam's two moments, half as much again in passing, and look-up tables.
         field = voxels * (6 * 4 * FEATURES + 64) + 12 * math.prod(shape)
         # The kernels reserve a record for every possible hit; PyTorch holds activations for the real ones.
-        hits = config.batch_rays * (136 * sum(shape) if backend.fused else 300 * config.grid)
+        hits = config.batch_rays * (144 * sum(shape) if backend.fused else 300 * config.grid)
         implicit = recipes.has_implicit(config)
         return field + hits + implicit * min(voxels, Generator.CHUNK) * Generator.WIDTH * Generator.DEPTH * 6
 
@@ -120,10 +122,10 @@ class Diver(Model):
         return self._snapshot().density(points)
 
     def predict(self, rays: Rays, jitter: Tensor) -> Prediction:
-        rays, restore = from_near(self.space, rays)
+        rays, restore = from_near(self.space, self.priors.blurred(rays))
         sums = self._march(self._features(rays), rays, jitter)
         distributed.maximum_(self.peaks)
-        return Prediction([restore(Pixels(*sums[:3]))], self.recipe.sparsity * sums.sparsity)
+        return Prediction([restore(Pixels(*sums[:3]))], self.priors.penalty(sums))
 
     def groups(self) -> list[Group]:
         recipe = self.recipe
@@ -150,6 +152,7 @@ class Diver(Model):
         """Stages end on schedule, but never before their cull has its evidence."""
         assert self.config.batch_rays
         self._parts = None
+        self.priors.maintain(progress)
         if self.side != self.config.grid:
             self._refine(step)
             return True
@@ -298,9 +301,12 @@ class Diver(Model):
         features = None if afresh or following.features == "implicit" else self._raw_features()
         # The coarsest grid misses thin parts, so the next keeps a margin.
         peaks = old.around(self.peaks, "amax") if factor > 1 and following.coarseness > 1 else self.peaks
+        least = self.recipe.visible
+        if self.recipe.most_vertices and ended.coarseness == 1:
+            least = max(least, least_peak(old, peaks, self.recipe.most_vertices))
         self.stage, self.began, self.watched = self.stage + advance, step, -1
         grid = old.split(
-            _visible(peaks, self.recipe.visible, MOST_VOXELS * max(self._shape()) ** 2 // factor**3),
+            _visible(peaks, least, MOST_VOXELS * max(self._shape()) ** 2 // factor**3),
             factor,
             self._shape(),
         )

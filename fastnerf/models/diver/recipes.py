@@ -35,10 +35,35 @@ class DiverRecipe(Recipe):
     visible: float = 0.01  # a cull keeps the voxels that have had more weight than this on some ray
     survey: bool = False  # its evidence is the training rays anew, and not those of recent steps
 
+    # Weights of the penalties on photographs' geometry: on the standard deviation of the disparity at which a
+    # ray stops, on its mean square, and on the light that nothing stops.
+    spread: float = 0.0
+    nearness: float = 0.0
+    clearness: float = 0.0
+    # Noise on view directions, which moves from the first to the last over the `forming` share of the budget.
+    first_blur: float = 0.0
+    last_blur: float = 0.0
+    forming: float = 0.25
+    most_vertices: int = 0  # that a cull of the full grid leaves; 0 for any number
+
+
+def _of_photographs(config: Config, space: Space) -> DiverRecipe:
+    """The distance has no end of faint voxels, so their number is held to a file of 100 MB."""
+    return DiverRecipe(
+        exposure_rate=exposure_rate(space),
+        smoothing=0.3,
+        spread=2e-2,
+        nearness=2e-2,
+        clearness=1e-2,
+        first_blur=2.0,
+        last_blur=0.2,
+        most_vertices=int(1.4e6 * max((config.grid or 0) / WIDEST[space.kind], 1) ** 2),
+    )
+
 
 def recipe(config: Config, space: Space) -> DiverRecipe:
     if config.recipe == "fast":
-        return DiverRecipe(exposure_rate=exposure_rate(space))
+        return DiverRecipe() if space.kind == "bounded" else _of_photographs(config, space)
     return DiverRecipe(
         rate=5e-4,
         stop=0,

@@ -12,6 +12,7 @@ from fastnerf.models.base import Pixels
 from fastnerf_kernels.diver.contraction_torch import ARM, contract, expand
 
 EVEN = (1.0, 1.0, 1.0)
+STRIDE = 0.5  # a quarter of the cameras' usual distance
 LAYERS = 0.25  # voxels from the near plane to infinity, as a share of those across. Stored runs depend on it.
 
 
@@ -78,8 +79,16 @@ def advanced(rays: Rays, t: Tensor) -> Rays:  # t: [R]
 
 
 def from_near(space: Space, rays: Rays) -> tuple[Rays, Callable[[Pixels], Pixels]]:
-    """Rays whose origins are where they begin, and what gives their pixels the depths of the given rays."""
+    """Rays that start where they begin, and what gives their pixels the depths of the given rays.
+
+    In a walk-around, a step of `t` is then STRIDE long, so that the kernels' disparities have no units.
+    """
     if space.kind != "unbounded":
         return rays, lambda pixels: pixels
-    first = nearest(space, rays)
-    return advanced(rays, first), lambda pixels: pixels._replace(depth=pixels.depth + first * pixels.opacity)
+    near, pace = space.near * space.scale, 1 / rays.directions.norm(dim=1).clamp(min=1e-20)
+    steps = rays.directions * (STRIDE * pace[:, None])
+
+    def restore(pixels: Pixels) -> Pixels:
+        return pixels._replace(depth=pace * (STRIDE * pixels.depth + near * pixels.opacity))
+
+    return Rays(rays.origins.add(steps, alpha=near / STRIDE), steps, rays.views), restore

@@ -14,9 +14,10 @@ from fastnerf_kernels.diver.decoder_triton import DEPTH, OPACITY, VALUES
 from fastnerf_kernels.diver.gather_triton import chord_weights, corner_offsets, gather, row_offsets
 from fastnerf_kernels.diver.traverse_triton import enter, mirror, step
 
-# A record's slopes. The first VALUES, less the ray's sums, are those sums' derivatives by the hit's density.
+# A ray's SUMS are of the VALUES, and then of the disparity and its square.
+# A record's slopes. The first SUMS, less the ray's sums, are those sums' derivatives by the hit's density.
 # Then come the sparsity term's by the raw density, and the colour sums' by the raw colour.
-SPARSITY, COLOUR, SLOPES = map(tl.constexpr, (5, 6, 9))
+SUMS, SPARSITY, COLOUR, SLOPES = map(tl.constexpr, (7, 7, 8, 11))
 
 
 @triton.jit(do_not_specialize=["rays", "most", "size_x", "size_y", "size_z"])
@@ -88,6 +89,7 @@ def shade_kernel(
     rgb_ptr: tl.tensor,
     depth_ptr: tl.tensor,
     opacity_ptr: tl.tensor,
+    moments_ptr: tl.tensor,
     hits_ptr: tl.tensor,
     totals_ptr: tl.tensor,  # [2] zeroed; gets the sum of the sparsity terms, and the number to divide it by
     lengths_ptr: tl.tensor,  # [programs] of the lists of records
@@ -124,6 +126,8 @@ def shade_kernel(
             mean = gather(features_ptr, corner_offsets(corners_ptr, voxel), weights)
             shifts = tl.broadcast_to(shift, (HITS, W))
             raw_tau, values = mlp.decode(layers, heads, mean, shifts, depth, W, False)
+            disparity = 1 / (1 + depth[:, None])
+            values = tl.where(column < VALUES, values, disparity * tl.where(column > VALUES, disparity, 1.0))
 
             tau = tl.where(found, tl.minimum(mlp.relu(raw_tau), 50.0, propagate_nan=tl.PropagateNan.ALL), 0.0)
             passed = tl.cumsum(tau, axis=0)
@@ -154,7 +158,7 @@ def shade_kernel(
             sums += tl.sum(terms, axis=0, keep_dims=True)
             light = tl.min(behind)
             count = tl.where((light <= stop) | (tl.sum(lit.to(tl.int32)) < HITS), 0, count)
-        tl.store(_sums(rgb_ptr, depth_ptr, opacity_ptr, ray, column), sums, mask=column < VALUES)
+        tl.store(_sums((rgb_ptr, depth_ptr, opacity_ptr, moments_ptr), ray, column), sums, mask=column < SUMS)
         tl.store(hits_ptr + ray, hits)
         longest = tl.maximum(longest, hits)
         ray += 1
@@ -164,13 +168,12 @@ def shade_kernel(
 
 
 @triton.jit
-def _sums(
-    rgb_ptr: tl.tensor, depth_ptr: tl.tensor, opacity_ptr: tl.tensor, ray: tl.tensor, column: tl.tensor
-) -> tl.tensor:
+def _sums(outputs: tl.tuple, ray: tl.tensor, column: tl.tensor) -> tl.tensor:
     """Pointers to rays' sums, column by column."""
-    return tl.where(
-        column < DEPTH, rgb_ptr + 3 * ray + column, tl.where(column == DEPTH, depth_ptr, opacity_ptr) + ray
-    )
+    rgb_ptr, depth_ptr, opacity_ptr, moments_ptr = outputs
+    single = tl.where(column == DEPTH, depth_ptr, opacity_ptr) + ray
+    later = tl.where(column < VALUES, single, moments_ptr + 2 * ray + (column - VALUES))
+    return tl.where(column < DEPTH, rgb_ptr + 3 * ray + column, later)
 
 
 @triton.jit
@@ -199,15 +202,17 @@ def backward_kernel(
     rgb_ptr: tl.tensor,
     depth_ptr: tl.tensor,
     opacity_ptr: tl.tensor,
+    moments_ptr: tl.tensor,
     totals_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
     owners_ptr: tl.tensor,
     slopes_ptr: tl.tensor,
     weights_ptr: tl.tensor,
     means_ptr: tl.tensor,
-    d_rgb_ptr: tl.tensor,  # this and the next three may be None
+    d_rgb_ptr: tl.tensor,  # this and the next four may be None
     d_depth_ptr: tl.tensor,
     d_opacity_ptr: tl.tensor,
+    d_moments_ptr: tl.tensor,
     d_sparsity_ptr: tl.tensor,
     d_features_ptr: tl.tensor,  # zeroed, as is the next
     d_decoder_ptr: tl.tensor,
@@ -245,15 +250,16 @@ def backward_kernel(
         mean = tl.load(means_ptr + row_offsets(slot), mask=real[:, None], other=0.0)
         weights = tl.load(weights_ptr + 8 * slot[:, None] + tl.arange(0, 8)[None, :], real[:, None], 0.0)
         row = slopes_ptr + SLOPES * slot[:, None]
-        slopes = tl.load(row + column, mask=real[:, None] & (column < VALUES), other=0.0)
+        slopes = tl.load(row + column, mask=real[:, None] & (column < SUMS), other=0.0)
         colour_slopes = tl.load(row + COLOUR + column, mask=real[:, None] & (column < 3), other=0.0)
         sparsity_slope = tl.load(row + SPARSITY, mask=real[:, None], other=0.0)
         code = tl.load(codes_ptr + 32 * ray + tl.arange(0, 32)[None, :], mask=real[:, None], other=0.0)
-        sums = tl.load(_sums(rgb_ptr, depth_ptr, opacity_ptr, ray, column), column < VALUES, 0.0)
+        sums = tl.load(_sums((rgb_ptr, depth_ptr, opacity_ptr, moments_ptr), ray, column), column < SUMS, 0.0)
         d_sums = (
             _upstream(d_rgb_ptr, 3 * ray + column, column < DEPTH)
             + _upstream(d_depth_ptr, ray + 0 * column, column == DEPTH)
             + _upstream(d_opacity_ptr, ray + 0 * column, column == OPACITY)
+            + _upstream(d_moments_ptr, 2 * ray + (column - VALUES), (column >= VALUES) & (column < SUMS))
         )
 
         d_tau = tl.sum(d_sums * (slopes - sums), axis=1, keep_dims=True)

@@ -40,6 +40,7 @@ class Sums(NamedTuple):
     # The mean of log(1 + 2 raw_tau²). As in the authors' code, every ray counts as long as the longest.
     sparsity: Tensor  # []
     hits: Tensor  # [R] int32
+    moments: Tensor  # [R, 2] of the disparity 1 / (1 + t) and its square, weighted
 
 
 class Hits(NamedTuple):
@@ -147,7 +148,10 @@ def march(
     terms = torch.log1p(2 * (found.tau if query.rectified else raw_tau).square())
     count = found.ray.bincount(minlength=rays).int()
     sparsity = terms.sum() / rays / count.max().clamp(min=1)
-    return Sums(sums[:, :3], sums[:, 3], sums[:, 4], sparsity, count)
+    disparity = 1 / (1 + found.depth)
+    powers = weight * torch.stack([disparity, disparity.square()])
+    moments = weight.new_zeros(2, len(count)).scatter_add(1, found.ray.expand(2, -1), powers).T
+    return Sums(sums[:, :3], sums[:, 3], sums[:, 4], sparsity, count, moments)
 
 
 @torch.no_grad()

@@ -70,6 +70,7 @@ class _March(torch.autograd.Function):
             "rgb": new(rays, 3),
             "depth": new(rays),
             "opacity": new(rays),
+            "moments": new(rays, 2),
             "totals": query.origins.new_zeros(2),
             "lengths": new(lists, dtype=torch.int32),
             "owners": new(slots, 2, dtype=torch.int32),
@@ -91,7 +92,8 @@ class _March(torch.autograd.Function):
         ctx.names, ctx.shape = list(saved), features.shape
         ctx.numbers = {"lists": lists, "room": SHADE["RAYS"] * named["most"], "W": named["W"]}
         ctx.set_materialize_grads(False)
-        return saved["rgb"], saved["depth"], saved["opacity"], torch.div(*saved["totals"]), named["hits"]
+        named["sparsity"] = torch.div(*saved["totals"])
+        return tuple(named[name] for name in Sums._fields)
 
     @staticmethod
     @torch.autograd.function.once_differentiable

@@ -38,14 +38,14 @@ def test_march_and_its_gradients(device, width, count, stop, random, density, co
     voxels, *field = (contracted_field if contracted else random_field)(width, device, density=density)
     rays = random_rays(count, device)
     jitter = torch.rand(count, device=device) if random else None
-    upstream = torch.randn(count, 5, device=device)
+    upstream = torch.randn(count, 7, device=device)
     results = []
     for march, kind, dtype in contenders(voxels_torch.march, device):
         features, decoder = (x.to(kind, copy=True).requires_grad_() for x in field)
         peaks = torch.zeros(len(voxels.corners), device=device)
         query = Query(voxels, features, decoder, *(x.to(kind) for x in rays), dtype, stop, jitter, stop > 0)
         sums = march(query._replace(contracted=contracted), peaks)
-        ((torch.column_stack(sums[:3]) * upstream).sum() + count * sums.sparsity).backward()
+        ((torch.column_stack([*sums[:3], sums.moments]) * upstream).sum() + count * sums.sparsity).backward()
         results.append(
             sums._asdict() | {"peaks": peaks.double(), "features": features.grad, "decoder": decoder.grad}
         )
@@ -78,7 +78,7 @@ def test_draw_matches_training(device, width, contracted):
     torch.testing.assert_close(fused, torch.column_stack(trained[:3]), rtol=0.01 * contracted, atol=5e-3)
 
 
-@pytest.mark.parametrize("output", ["rgb", "depth", "opacity", "sparsity"])
+@pytest.mark.parametrize("output", ["rgb", "depth", "opacity", "sparsity", "moments"])
 def test_each_output_alone_has_its_gradient(device, output):
     """The grid is long, so that a ray's hits fill several tiles."""
     voxels, *field = random_field(64, device, shape=(110, 2, 2), density=0.02)
@@ -161,7 +161,8 @@ def launch(width, jitter, name, rectified=False, contracted=False):
     rest = (decoder, *random_rays(100, "cpu"), torch.float16, 0.01, jitter, rectified, contracted)
     if name == "march":
         peaks = torch.zeros(len(voxels.corners))
-        voxels_triton.march(Query(voxels, features.requires_grad_(), *rest), peaks).rgb.sum().backward()
+        sums = voxels_triton.march(Query(voxels, features.requires_grad_(), *rest), peaks)
+        (sums.rgb.sum() + (sums.moments.sum() if contracted else 0)).backward()
     else:
         getattr(voxels_triton, name)(Query(voxels, features.half(), *rest))
 

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 
@@ -12,15 +13,18 @@ from fastnerf.core.space import INNER
 from fastnerf.models.diver import StoredDiver
 from fastnerf.models.diver.grid import Grid
 from fastnerf.models.diver.part import Part
+from fastnerf.models.diver.priors import least_peak
 from fastnerf.models.diver.warp import Warp, warped
-from fastnerf.outputs import cropping, subject
+from fastnerf.outputs import cropping, evaluation, subject
+from fastnerf.outputs.depth import probe
 from fastnerf.outputs.editing import Placed, compose, swap
 from fastnerf.outputs.page import export_page
 from fastnerf.runs.run import Run
 from fastnerf_kernels.diver import decoder_torch as layout
+from tests.models.diver.fields import grid_of
 from tests.outputs.browser import open_page
 from tests.outputs.test_page import SIZE, assert_shows
-from tests.scenes.studio import Studio, dome, facade
+from tests.scenes.studio import GROUND, STONES, Studio, dome, facade
 
 STUDIO = Studio(size=(36, 27), focal=40)
 BOX = (-1, -0.9, -0.4, 1, 1, 0.8)  # the stones, without the ground
@@ -30,7 +34,7 @@ BOX = (-1, -0.9, -0.4, 1, 1, 0.8)  # the stones, without the ground
 def run(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     scene = STUDIO.write(folder / "scene", facade() if request.param == "forward" else dome())
-    settings = {"grid": 36, "steps": 300, "batch_rays": 384, "device": "cpu"}
+    settings = {"grid": 36, "steps": 400, "batch_rays": 384, "device": "cpu"}
     fastnerf.fit(scene, folder / "run", method="diver32", **settings)
     run = fastnerf.load(folder / "run", "cpu")
     assert run.space.kind == request.param
@@ -40,6 +44,34 @@ def run(request, tmp_path_factory):
 def rays_of(run, count=500):
     cameras = run.cameras["train"]
     return cameras.rays(torch.arange(count) % len(cameras), torch.rand(count, 2) * cameras.sizes[0])
+
+
+def test_it_learns_the_picture_and_where_the_surfaces_are(run):
+    assert evaluation.evaluate(run).psnr > 21
+    points = probe(run, run.cameras["train"], 2000)[0].numpy()
+    gaps = [np.linalg.norm(points - centre, axis=1) - radius for *centre, radius in STONES]
+    gaps = np.abs([*gaps, points[:, 2] - GROUND]).min(axis=0)
+    assert len(points) > 1800 and np.median(gaps) < 0.25
+
+
+def test_density_is_where_rays_stop(run):
+    points = probe(run, run.cameras["train"], 500)[0]
+    air = torch.lerp(run.cameras["train"].poses[0, :, 3], points, 0.3)
+    solid, thin = (run.model.density(run.space.points(x)) for x in (points, air))
+    assert solid.median() > 0.5 and thin.mean() < 0.2 * solid.mean()
+
+
+def test_what_no_photo_shows_has_their_mean_colour(run):
+    mean = np.mean(STUDIO.photographs(dome(3)), axis=(0, 1, 2))[:3] / 255
+    upward = run.render_rays(run.cameras["train"].poses[0, :, 3], [0, 0, 1.0])
+    assert upward.opacity == 0 and upward.rgb.tolist() == pytest.approx(mean, abs=0.06)
+
+
+def test_a_cull_can_be_held_to_a_number_of_vertices():
+    grid = grid_of(torch.rand(9, 9, 9) < 0.5)
+    peaks = torch.rand(len(grid))
+    assert 292 <= grid.voxels.corners[peaks > least_peak(grid, peaks, 300)].unique().numel() <= 300
+    assert least_peak(grid, peaks, len(grid.vertices)) == 0
 
 
 def test_a_crop_that_holds_everything_changes_nothing(run):
