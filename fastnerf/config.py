@@ -84,6 +84,8 @@ class Config(SceneConfig):
     """Operands of matrix products. fp16 runs the Triton kernels; auto takes the fastest."""
     seed: int = 0
     """Seeds the weights and every batch."""
+    depth_prior: Literal["auto", "photos", "none"] = "auto"
+    """Fast recipe: auto trains on the scene's depth maps, or else as photos does, on points in the photos."""
 
     pos_freqs: int = 10
     """NeRF: encoding frequencies for positions; 0 leaves the raw input."""
@@ -109,6 +111,7 @@ class Config(SceneConfig):
         super().__post_init__()
         nerf = self.method == "nerf"
         for names, applies, needs in (
+            (("depth_prior",), self.recipe == "fast", "--recipe fast"),
             (("pos_freqs", "dir_freqs", "view_dirs"), nerf, "--method nerf"),
             (("coarse_samples", "fine_samples"), nerf and self.recipe == "paper", "NeRF's --recipe paper"),
             (("grid", "quantize", "integrator", "features"), not nerf, "--method diver64 or diver32"),

@@ -157,6 +157,7 @@ def _migrated(content: dict[str, Any]) -> dict[str, Any]:
     if content["format"] == 1:
         content |= {"recipe": {}, "history": [], "images": {}}
         content["config"] |= {"check_cameras": False, "mask_meaning": "listed"}  # as its scene was read
+    content["recipe"] = {"depth": 0} | content["recipe"]  # a run that began without depths resumes so
     return content
 
 

@@ -12,7 +12,7 @@ import torch
 from fastnerf.core.cameras import Cameras, Lens
 from fastnerf.core.errors import UserError
 from fastnerf.core.space import Vector
-from fastnerf.scenes.images import Photo, Size, check_size, fits
+from fastnerf.scenes.images import ImageFile, Photo, Size, check_size, fits
 
 log = logging.getLogger(__name__)
 WHITE, BLACK = (1.0, 1.0, 1.0), (0.0, 0.0, 0.0)
@@ -49,6 +49,8 @@ class View:
     lens: Lens = Lens()  # noqa: RUF009 (a tuple)
     mask: Photo | None = None
     mask_ignores: bool = False  # whether nonzero means "ignore" instead of "use"
+    depth: ImageFile | None = None  # a map of millimetres along the optical axis
+    keypoints: np.ndarray | None = None  # [N, 3] x and y at `size`, and the number of the point seen there
 
     @property
     def photo(self) -> Photo:

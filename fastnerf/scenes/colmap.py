@@ -97,6 +97,7 @@ def read_colmap(folder: Path) -> Capture:
                 size,
                 fitted(photo, size),
                 lens,
+                keypoints=np.reshape(image["keypoints"], (-1, 3)),
             )
         )
     report_missing(missing, len(images), place)

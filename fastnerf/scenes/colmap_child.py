@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 import pycolmap
 
-MAX_POINTS = 20_000  # enough for percentiles
+MAX_POINTS = 20_000  # enough for percentiles, and for a coarse map of each view's depth
 
 
 def read(folder: Path) -> tuple[pycolmap.Reconstruction, str | None]:
@@ -33,10 +33,11 @@ def describe(folder: str) -> dict[str, Any]:
     model, problem = read(Path(folder))
     points = {key: point.xyz for key, point in model.points3D.items()}
     tracked = {key for key, point in model.points3D.items() if point.track.length() > 1}
-    images = []
+    images, sample = [], set(sorted(points)[:: len(points) // MAX_POINTS + 1])
     for image in map(model.images.__getitem__, model.reg_image_ids()):
         matrix, camera = image.cam_from_world().matrix(), model.cameras[image.camera_id]
-        keys = tracked.intersection(p.point3D_id for p in image.get_observation_points2D())
+        observed = {p.point3D_id: p for p in image.get_observation_points2D()}
+        keys = tracked.intersection(observed)
         depths = np.reshape([points[key] for key in sorted(keys)], (-1, 3)) @ matrix[2, :3] + matrix[2, 3]
         images.append(
             {
@@ -46,10 +47,10 @@ def describe(folder: str) -> dict[str, Any]:
                 "size": [camera.width, camera.height],
                 "parameters": dict(zip(camera.params_info.split(", "), camera.params.tolist())),
                 "depths": depths.tolist(),
+                "keypoints": [[*observed[key].xy.tolist(), key] for key in sorted(keys & sample)],
             }
         )
-    sample = sorted(points)[:: len(points) // MAX_POINTS + 1]
-    return {"images": images, "points": [points[key].tolist() for key in sample], "problem": problem}
+    return {"images": images, "points": [points[key].tolist() for key in sorted(sample)], "problem": problem}
 
 
 def limit_memory(folder: str) -> None:

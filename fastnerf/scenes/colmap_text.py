@@ -53,13 +53,15 @@ def read_text_model(place: Path) -> dict[str, Any]:
     def image(line: str) -> None:
         # The line after an image's own, which is often left out, holds triples that end in an integer.
         if line.rsplit(maxsplit=1)[-1].lstrip("-").isdigit() and len(line.split()) % 3 == 0:
+            keypoints = np.array(line.split(), dtype=np.float64).reshape(-1, 3)
+            images[-1]["keypoints"] = keypoints[keypoints[:, 2] >= 0]
             return
         key, *numbers, camera_key, name = line.split(maxsplit=9)
         w, x, y, z, *translation = map(float, numbers)
         rotation = _rotation(w, np.array([x, y, z]))
         depths = np.reshape(seen[key], (-1, 3)) @ rotation[2] + translation[2]
         pose = np.c_[rotation.T, -rotation.T @ translation]
-        images.append({"name": name, "pose": pose, "depths": depths, **cameras[camera_key]})
+        images.append({"name": name, "pose": pose, "depths": depths, "keypoints": [], **cameras[camera_key]})
 
     _read(place / "cameras.txt", camera, "CAMERA_ID MODEL WIDTH HEIGHT and that model's parameters")
     if (path := place / "points3D.txt").is_file():

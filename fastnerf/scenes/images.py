@@ -92,6 +92,10 @@ class ImageFile:
                 return np.asarray(image.resize(size, Image.Resampling.BOX, box).convert("RGBA"))
             return np.asarray(image.convert("RGBa").resize(size, Image.Resampling.BOX, box))
 
+    def numbers(self) -> np.ndarray:  # [H, W] or [H, W, channels], as stored
+        with self._open() as image:
+            return np.asarray(image)
+
     def nonzero(self) -> np.ndarray:  # [H, W] bool
         return self._levels() > 0
 

@@ -12,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastnerf.core.cameras import Lens
 from fastnerf.scenes.capture import View
 from fastnerf.scenes.images import ImageFile, in_threads
 
@@ -59,9 +58,7 @@ class Thumbnails:
         image = torch.tensor(self._file(index).thumbnail(self.size)).permute(2, 0, 1) / 255
         if not any(view.lens):
             return image
-        focal, centre = torch.tensor(_normalised(view), dtype=torch.float32)
-        places = _distort((self.places() - centre) / focal, view.lens) * focal + centre
-        return sample(image[None], places[None])[0]
+        return sample(image[None], distort(self.places(), view)[None])[0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,11 +124,14 @@ def _normalised(view: View) -> np.ndarray:  # [2, 2] the focal lengths and the p
     return 2 * np.reshape(view.intrinsics, (2, 2)) / view.size - [[0], [1]]
 
 
-def _distort(ideal: Tensor, lens: Lens) -> Tensor:  # [..., 2]
+def distort(places: Tensor, view: View) -> Tensor:  # [..., 2]
+    """From places in a view's thumbnail to those in its photo."""
+    focal, centre = torch.tensor(_normalised(view), dtype=torch.float32)
+    ideal, lens = (places - centre) / focal, view.lens
     if lens.fisheye:
         radius = ideal.norm(dim=-1, keepdim=True).clamp(min=1e-9)
         ideal = ideal * radius.atan() / radius
     s, tangential = ideal.square().sum(dim=-1, keepdim=True), torch.tensor([lens.p2, lens.p1]).float()
     above, below = (1 + sum(k * s ** (i + 1) for i, k in enumerate(ks)) for ks in (lens[:4], lens[4:7]))
     observed = ideal * (above / below + 2 * (ideal * tangential).sum(dim=-1, keepdim=True)) + tangential * s
-    return observed.nan_to_num()
+    return observed.nan_to_num() * focal + centre

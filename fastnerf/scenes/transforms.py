@@ -107,7 +107,7 @@ def _views(document: dict[str, Any], path: Path, folders: Folders, spare: Size |
             f'{path} gives each frame a "time", as scenes that move do, and only still scenes can be '
             'modelled. Keep the frames of one time, or remove "time" if nothing moves.'
         )
-    views, missing = [], []
+    views, missing, unmapped = [], [], []
     for index, frame in enumerate(frames):
         where = f"{path}, frame {index}"
         name = _name(frame["file_path"])
@@ -118,8 +118,17 @@ def _views(document: dict[str, Any], path: Path, folders: Folders, spare: Size |
         view = _view(document, frame, full_size(photo) if photo else spare or (0, 0), where)
         if photo:
             view = _masked(replace(view, picture=fitted(photo, view.size)), photo, frame, folders, where)
+        if listed := frame.get("depth_file_path"):
+            if depth := _find(folders, _name(str(listed)), where):
+                view = replace(view, depth=depth.largest)
+            else:
+                unmapped.append(listed)
         views.append(view)
     report_missing(missing, len(frames), path)
+    if unmapped:
+        log.warning(
+            "Skipping %d depth maps that %s lists, not found: %s", len(unmapped), path, some(unmapped)
+        )
     return views
 
 

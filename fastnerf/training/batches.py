@@ -11,6 +11,7 @@ from fastnerf.core import distributed
 from fastnerf.core.space import Rays, constant
 from fastnerf.models.recipe import Recipe
 from fastnerf.scenes import Scene
+from fastnerf.training.depth_prior import DepthPrior
 from fastnerf_kernels.loss_torch import Targets
 
 TILES_PER_RAY = 64  # so a tile's error is measured about every 64 steps
@@ -26,16 +27,21 @@ class Batch(NamedTuple):
     targets: Targets
 
     def tensors(self) -> list[Tensor]:
-        return [*self.rays, self.jitter, *self.targets]
+        return [*self.rays, self.jitter, *(x for x in self.targets if x is not None)]
 
 
 class Batches:
     """Picks square tiles of the training images, and then a pixel in each."""
 
-    def __init__(self, scene: Scene, size: int, recipe: Recipe, device: torch.device) -> None:
+    def __init__(
+        self, scene: Scene, size: int, recipe: Recipe, device: torch.device, prior: DepthPrior | None = None
+    ) -> None:
         split = scene.splits["train"]
         self.space, self.size, self.recipe, self.device = scene.space, size, recipe, device
-        self.random_background = recipe.random_background and scene.has_alpha
+        self.prior = prior
+        self.random_background = recipe.random_background and (
+            scene.has_alpha or self.space.kind != "bounded"
+        )
         self.cameras = split.cameras.to(device)
         pixels, mask = split.pixels()
         self.pixels, self.mask = pixels.to(device), None if mask is None else mask.to(device)
@@ -64,7 +70,7 @@ class Batches:
         """The live state, by name."""
         return {"error": self.error, "recent": self.recent, "odds": self.odds, "cdf": self.cdf}
 
-    def draw(self, count: int = 1) -> Batch:
+    def draw(self, count: int = 1, step: int = 0) -> Batch:
         """`count` batches, end to end. Every process draws the same ones, and keeps its own share."""
         u = torch.rand(count * self.size, 7, dtype=torch.float64, device=self.device)
         u = u[distributed.rank() :: distributed.size()]
@@ -75,8 +81,14 @@ class Batches:
         background = (u[:, 4:].float() if self.random_background else background).contiguous()
         used = torch.ones_like(alpha[:, 0]) if self.mask is None else self.mask[pixel].float()
         rgb = torch.lerp(background, colour, alpha)
-        targets = Targets(rgb, background, used, self.odds[tile], view.int(), tile.int())
-        return Batch(self.space.rays(*self.cameras.rays(view, xy + 0.5)), u[:, 3].float(), targets)
+        aimed = self.cameras.rays(view, xy + 0.5)
+        rays, stops = self.space.rays(*aimed), None
+        if self.prior:
+            # In step with the colours' error, the prior counts as much in an easy scene as in a hard one.
+            weight = self.recipe.depth_weight(step) * (self.error * self.area).sum() * alpha[:, 0]
+            stops = self.prior.stops(view, (xy + 0.5) / self.cameras.sizes[view], aimed, rays, weight)
+        targets = Targets(rgb, background, used, self.odds[tile], view.int(), tile.int(), stops)
+        return Batch(rays, u[:, 3].float(), targets)
 
     def of_step(self, step: int, reseed: Callable[[int], object]) -> Batch:
         """Always in the same tensors, for a CUDA graph to read. Several steps' rays are drawn at once,
@@ -84,7 +96,7 @@ class Batches:
         count = min(PERIOD, 2 ** max(int(math.log2(STOCK / self.size)), 0))
         if self.stocked != (first := step - step % count):
             reseed(first)
-            drawn = self.draw(count).tensors()
+            drawn = self.draw(count, first).tensors()
             parts = [x.view(torch.float32).view(count, -1) for x in drawn]
             self.stock, self.stocked = torch.cat(parts, dim=1), first
             if self.current is None:

@@ -13,6 +13,7 @@ from fastnerf.scenes import Scene
 from fastnerf.training.batches import PERIOD, Batch, Batches
 from fastnerf.training.clock import Clock
 from fastnerf.training.cuda_graph import Graphed
+from fastnerf.training.depth_prior import DepthPrior
 from fastnerf.training.optim import Optimizer
 from fastnerf_kernels.loss_torch import Record, pixel_loss
 
@@ -21,7 +22,8 @@ class Trainer:
     def __init__(self, model: Model, scene: Scene) -> None:
         assert model.config.batch_rays, "call Model.complete first"
         self.model, self.config, device = model, model.config, model.backend.device
-        self.batches = Batches(scene, model.config.batch_rays, model.recipe, device)
+        prior = DepthPrior.of(scene, model.config, device) if model.recipe.depth else None
+        self.batches = Batches(scene, model.config.batch_rays, model.recipe, device, prior)
         self.rays = TrainingRays(
             len(self.batches.pixels), partial(self.batches.all_rays, chunk=model.chunk_rays)
         )
@@ -43,7 +45,7 @@ class Trainer:
         loss = penalty if isinstance(penalty, Tensor) else None
         for pixels in passes:
             record = Record(self.batches.recent, self.error) if pixels is passes[-1] else None
-            loss = add_error(pixels.rgb, pixels.opacity, exposure, loss, batch.targets, record)
+            loss = add_error(*pixels, exposure, loss, batch.targets, record)
         assert loss is not None
         return loss
 

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+TINY = 1e-8  # keeps an empty ray's depth finite
+
 
 class Targets(NamedTuple):
     """Each field is contiguous, and 32 bits wide."""
@@ -15,6 +17,7 @@ class Targets(NamedTuple):
     odds: Tensor  # [R] of drawing this ray, relative to drawing uniformly
     view: Tensor  # [R]
     tile: Tensor  # [R]
+    stops: Tensor | None = None  # [R, 4] see `misplacement`; None if no ray's depth is known
 
 
 class Record(NamedTuple):
@@ -24,6 +27,7 @@ class Record(NamedTuple):
 
 def pixel_loss(
     rgb: Tensor,  # [R, 3] with no background
+    depth: Tensor,  # [R] sum of weight * t
     opacity: Tensor,  # [R]
     exposure: Tensor | None,  # [views, 3] log gains; only their differences count
     rest: Tensor | None,  # the loss so far
@@ -35,8 +39,21 @@ def pixel_loss(
     error = (rgb + (1 - opacity[:, None]) * targets.background - targets.rgb).square().mean(dim=1)
     if record is not None:
         note(error.detach(), targets, record)
+    if targets.stops is not None:
+        error = error + misplacement(depth, opacity, targets.stops)
     loss = (targets.used * error).mean()
     return loss if rest is None else rest + loss
+
+
+def misplacement(depth: Tensor, opacity: Tensor, stops: Tensor) -> Tensor:  # [R]
+    """Cauchy's loss on the mean `t` at which each ray stops, so that a wrong target pulls only weakly.
+
+    A row of `stops` holds the target, the tolerance `a + b t`, and the loss's weight. Colours alone decide
+    whether a ray stops at all.
+    """
+    target, a, b, weight = stops.unbind(dim=1)
+    off = (depth - target * opacity) / (a * opacity + b * depth + TINY)
+    return weight * opacity.detach() * off.square().log1p()
 
 
 def note(error: Tensor, targets: Targets, record: Record) -> None:  # error: [R]

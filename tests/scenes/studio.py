@@ -50,7 +50,8 @@ class Studio:
     size: tuple = (72, 54)
     focal: float = 80.0
 
-    def photograph(self, pose):  # [H, W, 4] uint8
+    def trace(self, pose):
+        """Four unit rays a pixel, with the distances and normals of what they hit."""
         width, height = self.size
         x, y = np.meshgrid(np.arange(0.25, width, 0.5) - width / 2, height / 2 - np.arange(0.25, height, 0.5))
         rays = np.dstack([x, y, np.full_like(x, -self.focal)]) @ pose[:3, :3].T
@@ -65,6 +66,14 @@ class Studio:
             entry = along - np.sqrt(np.abs(chord))
             hit = (chord > 0) & (entry > 0) & (entry < t)
             t[hit], normals[hit] = entry[hit], (entry[hit, None] * rays[hit] - offset) / radius
+        return rays, t, normals
+
+    def depth(self, pose):  # [2 H, 2 W] along the optical axis; 0 for the sky
+        rays, t, _ = self.trace(pose)
+        return np.where(np.isfinite(t), -t * (rays @ pose[:3, 2]), 0)
+
+    def photograph(self, pose):  # [H, W, 4] uint8
+        (width, height), (rays, t, normals) = self.size, self.trace(pose)
         hit = np.isfinite(t)[..., None]
         points = pose[:3, 3] + np.where(hit, t[..., None], 0) * rays
         colours = {

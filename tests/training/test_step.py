@@ -61,7 +61,7 @@ def test_a_batch_that_misses_the_box_has_no_gradient(scene):
 def test_a_batch_holds_the_pixels_that_its_rays_pass_through(scene):
     scene = load_scene(scene)
     split, batch = scene.splits["train"], Batches(scene, 20, RECIPE, CPU.device).draw()
-    for direction, rgb, background, _, _, view, _ in zip(batch.rays.directions, *batch.targets):
+    for direction, rgb, background, _, _, view in zip(batch.rays.directions, *batch.targets[:5]):
         x, y, _ = direction.double() @ split.cameras.poses[view, :, :3]
         fx, fy, cx, cy = split.cameras.intrinsics[view]
         column, row = float(x * fx + cx), float(cy - y * fy)
@@ -106,14 +106,18 @@ def test_the_loss_kernels_match_their_definition(device, views):
 
     indices = (torch.randint(count, (700,), dtype=torch.int32, device=device) for count in (300, 50))
     targets = loss_torch.Targets(rand(700, 3), rand(700, 3), rand(700).round(), rand(700) + 0.1, *indices)
-    leaves = [x.requires_grad_() for x in (rand(700, 3), rand(700), rand(views, 3), rand())][
-        : 4 if views else 2
+    rgb, opacity = rand(700, 3), rand(700) * (rand(700) > 0.1)
+    depth, exposure, rest = opacity * (0.1 + rand(700)), None, None
+    if views:
+        targets, exposure, rest = targets._replace(stops=rand(700, 4) + 0.05), rand(views, 3), rand()
+    leaves = [
+        x.requires_grad_() for x in ((rgb, opacity, depth, exposure, rest) if views else (rgb, opacity))
     ]
     found = []
     for module in (loss_torch, loss_triton):
         record = loss_torch.Record(
             torch.ones(50, 2, device=device), torch.tensor(views / 1000, device=device)
         )
-        loss = module.pixel_loss(*[*leaves, None, None][:4], targets, record)
+        loss = module.pixel_loss(rgb, depth, opacity, exposure, rest, targets, record)
         found.append([loss, *record, *torch.autograd.grad(700 * loss, leaves)])
     torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)

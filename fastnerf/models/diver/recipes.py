@@ -70,6 +70,7 @@ def recipe(config: Config, space: Space) -> DiverRecipe:
         follow_error=False,
         random_background=False,
         exposure_rate=exposure_rate(space),
+        depth=0,
         muon=False,
         warm_up=1,
         floor=1,

@@ -61,6 +61,7 @@ def paper(space: Space) -> NerfRecipe:
         cutoff=3e-6,
         follow_error=False,
         random_background=False,
+        depth=0,
         exposure_rate=exposure_rate(space),
         first_density=0.5,
         density_noise=float(space.kind == "forward"),
