@@ -85,7 +85,7 @@ class Config(SceneConfig):
     seed: int = 0
     """Seeds the weights and every batch."""
     depth_prior: Literal["auto", "photos", "none"] = "auto"
-    """Fast recipe: auto trains on the scene's depth maps, or else as photos does, on points in the photos."""
+    """Fast recipe: train on depths too. photos finds them in the images; auto prefers depth maps."""
 
     pos_freqs: int = 10
     """NeRF: encoding frequencies for positions; 0 leaves the raw input."""

@@ -31,7 +31,8 @@ PARAMETERS = {
 def read_text_model(place: Path) -> dict[str, Any]:
     """The model as `colmap_child.py` describes a binary one."""
     cameras: dict[str, dict[str, Any]] = {}
-    images, points, seen = [], [], defaultdict(list)
+    images: list[dict[str, Any]] = []
+    points, seen = [], defaultdict(list)
 
     def camera(line: str) -> None:
         key, model, width, height, *values = line.split()
