@@ -15,29 +15,28 @@ THIN = 0.01  # a spread of disparities, about a voxel's, below which the penalty
 class Priors(nn.Module):
     """What changes from step to step lives in a tensor, for the CUDA graph."""
 
-    strengths: Tensor  # of `spread`, `nearness`, `clearness` and the blur
+    strengths: Tensor  # of `spread`, `nearness` and the blur
 
     def __init__(self, recipe: DiverRecipe) -> None:
         super().__init__()
         self.recipe = recipe
-        self.penalises = bool(recipe.spread or recipe.nearness or recipe.clearness)
+        self.penalises = bool(recipe.spread or recipe.nearness)
         self.blurs = bool(recipe.first_blur or recipe.last_blur)
-        self.register_buffer("strengths", torch.zeros(4), persistent=False)
+        self.register_buffer("strengths", torch.zeros(3), persistent=False)
 
     def maintain(self, progress: float) -> None:
-        """Spread and clearness count only as surfaces form, or they would pull them onto the cameras."""
+        """The spread counts only as surfaces form, or it would pull them onto the cameras."""
         if self.penalises or self.blurs:
             recipe, formed = self.recipe, min(progress / max(self.recipe.forming, 1e-9), 1)
             self.strengths[0].fill_(recipe.spread * formed)
             self.strengths[1].fill_(recipe.nearness * (1 - 0.8 * formed))
-            self.strengths[2].fill_(recipe.clearness * formed)
-            self.strengths[3].fill_(recipe.first_blur + formed * (recipe.last_blur - recipe.first_blur))
+            self.strengths[2].fill_(recipe.first_blur + formed * (recipe.last_blur - recipe.first_blur))
 
     def blurred(self, rays: Rays) -> Rays:
         """Colour that follows the direction closely can paint a wall at any depth."""
         if not self.blurs:
             return rays
-        views = rays.views.addcmul(self.strengths[3], torch.randn_like(rays.views))
+        views = rays.views.addcmul(self.strengths[2], torch.randn_like(rays.views))
         return rays._replace(views=F.normalize(views, dim=1))
 
     def penalty(self, sums: Sums) -> Tensor:
@@ -46,8 +45,7 @@ class Priors(nn.Module):
             return sparsity
         first, second = sums.moments.unbind(dim=1)
         spread = (second * sums.opacity - first.square()).clamp(min=0).add(THIN**2).sqrt()
-        terms = torch.stack([spread, second, 1 - sums.opacity]).mean(dim=1)
-        return sparsity + (self.strengths[:3] * terms).sum()
+        return sparsity + (self.strengths[:2] * torch.stack([spread, second], dim=1)).sum() / len(spread)
 
 
 def least_peak(grid: Grid, peaks: Tensor, vertices: int) -> float:  # peaks: [V]

@@ -36,10 +36,9 @@ class DiverRecipe(Recipe):
     survey: bool = False  # its evidence is the training rays anew, and not those of recent steps
 
     # Weights of the penalties on photographs' geometry: on the standard deviation of the disparity at which a
-    # ray stops, on its mean square, and on the light that nothing stops.
+    # ray stops, and on its mean square.
     spread: float = 0.0
     nearness: float = 0.0
-    clearness: float = 0.0
     # Noise on view directions, which moves from the first to the last over the `forming` share of the budget.
     first_blur: float = 0.0
     last_blur: float = 0.0
@@ -53,8 +52,7 @@ def _of_photographs(config: Config, space: Space) -> DiverRecipe:
         exposure_rate=exposure_rate(space),
         smoothing=0.3,
         spread=2e-2,
-        nearness=2e-2,
-        clearness=1e-2,
+        nearness=5e-3,
         first_blur=2.0,
         last_blur=0.2,
         most_vertices=int(1.4e6 * max((config.grid or 0) / WIDEST[space.kind], 1) ** 2),
