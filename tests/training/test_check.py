@@ -43,6 +43,7 @@ def attempt(settings, space="bounded", **rest):
         (NERF, "unbounded", 1),
         ({"recipe": "paper", "coarse_samples": 4, "fine_samples": 2}, "forward", 1),
         (DIVER, "bounded", 3),
+        (DIVER, "unbounded", 3),
     ],
 )
 def test_right_kernels_pass_in_every_stage(definitions_as_kernels, settings, space, stages):

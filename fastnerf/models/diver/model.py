@@ -55,6 +55,8 @@ class Diver(Model):
         self.side = self.finest = config.grid
         self.stages = recipes.stages(config)
         self.stage, self.began, self.watched = 0, 0, -1  # the stage's index and first step; -1 is not yet
+        if space.kind != "bounded":
+            self.stages = recipes.stages_of_photographs(config, self.recipe.eighth)
         self._parts: list[Part] | None = None
         self._start(self._grid(torch.ones(self._shape()).nonzero()))
 
@@ -79,7 +81,7 @@ class Diver(Model):
     def memory(cls, config: Config, space: Space, backend: Backend) -> int:
         assert config.grid and config.batch_rays
         shape = recipes.grid_shape(config.grid, space, 1)
-        voxels = min(math.prod(shape), MOST_VOXELS * config.grid**2)
+        voxels = min(math.prod(shape), _most_voxels(config.grid, space))
         # Features, their gradient and Adam's two moments, half as much again in passing, and look-up tables.
         field = voxels * (6 * 4 * FEATURES + 64) + 12 * math.prod(shape)
         # The kernels reserve a record for every possible hit; PyTorch holds activations for the real ones.
@@ -288,7 +290,9 @@ class Diver(Model):
         self.side, self.began, self.watched = self.config.grid, step, -1
         # No voxel is dropped for being faint: the peaks are not complete.
         grid = old.split(
-            _visible(1 + self.peaks, 0, MOST_VOXELS * self.side**2 // factor**3), factor, self._shape()
+            _visible(1 + self.peaks, 0, _most_voxels(self.side, self.space) // factor**3),
+            factor,
+            self._shape(),
         )
         self._adopt(grid, None if self.features is None else grid.inherit(old, self.features, factor))
         self.decoder.thin(float(factor))
@@ -306,7 +310,7 @@ class Diver(Model):
             least = max(least, least_peak(old, peaks, self.recipe.most_vertices))
         self.stage, self.began, self.watched = self.stage + advance, step, -1
         grid = old.split(
-            _visible(peaks, least, MOST_VOXELS * max(self._shape()) ** 2 // factor**3),
+            _visible(peaks, least, _most_voxels(max(self._shape()), self.space) // factor**3),
             factor,
             self._shape(),
         )
@@ -320,6 +324,10 @@ class Diver(Model):
             self._adopt(grid, grid.inherit(old, features, factor))
             self.generator = None
             self.decoder.thin(factor)
+
+
+def _most_voxels(side: int, space: Space) -> int:
+    return MOST_VOXELS * side**2 // (2 if space.kind == "forward" else 1)
 
 
 def _visible(peaks: Tensor, least: float, most: int) -> Tensor:  # [V] -> [V] bool

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from fastnerf.config import Config
 from fastnerf.core.space import Space
 from fastnerf.models.diver.warp import warped, widening
-from fastnerf.models.recipe import Recipe, exposure_rate
+from fastnerf.models.recipe import Recipe
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +32,7 @@ class DiverRecipe(Recipe):
     smoothing: float = 0.1
     few_pixels: float = 5
     tanh_range: float = 4.0  # of quantised features, which outgrow ±1 at fast rates
+    eighth: bool = False  # an extra first stage, since a quarter of a large grid is slow while it is all fog
     visible: float = 0.01  # a cull keeps the voxels that have had more weight than this on some ray
     survey: bool = False  # its evidence is the training rays anew, and not those of recent steps
 
@@ -42,19 +43,24 @@ class DiverRecipe(Recipe):
     # Noise on view directions, which moves from the first to the last over the `forming` share of the budget.
     first_blur: float = 0.0
     last_blur: float = 0.0
-    forming: float = 0.25
+    forming: float = 0.35
     most_vertices: int = 0  # that a cull of the full grid leaves; 0 for any number
 
 
 def _of_photographs(config: Config, space: Space) -> DiverRecipe:
-    """The distance has no end of faint voxels, so their number is held to a file of 100 MB."""
+    """Chosen on Fern, instant-ngp's fox and two walk-arounds.
+
+    Photos get no gains of their own. Exposure drifts with the viewpoint, so the decoder can learn it, and new
+    views then match their neighbours.
+    """
     return DiverRecipe(
-        exposure_rate=exposure_rate(space),
-        smoothing=0.3,
+        eighth=(config.grid or 0) > 128,
+        smoothing=0.2,
         spread=2e-2,
-        nearness=5e-3,
-        first_blur=2.0,
-        last_blur=0.2,
+        nearness=1e-2 if space.kind == "forward" else 5e-3,
+        first_blur=1.0,
+        last_blur=0.1,
+        # The distance has no end of faint voxels, and this many make a file of under 100 MB.
         most_vertices=int(1.4e6 * max((config.grid or 0) / WIDEST[space.kind], 1) ** 2),
     )
 
@@ -67,7 +73,6 @@ def recipe(config: Config, space: Space) -> DiverRecipe:
         stop=0,
         follow_error=False,
         random_background=False,
-        exposure_rate=exposure_rate(space),
         depth=0,
         muon=False,
         warm_up=1,
@@ -101,6 +106,14 @@ def stages(config: Config) -> tuple[Stage, ...]:
     return COARSE, Stage(0.6, 1, "implicit"), Stage(1, 1)
 
 
+def stages_of_photographs(config: Config, eighth: bool) -> tuple[Stage, ...]:
+    """Every ray crosses fog until the surfaces have formed, so that is left to the coarse grids."""
+    if config.recipe != "fast" or has_implicit(config):
+        return stages(config)
+    coarse = (Stage(0.04, 8, "new"), Stage(0.14, 4)) if eighth else (Stage(0.14, 4, "new"),)
+    return *coarse, Stage(0.35, 2), Stage(0.65, 1), Stage(1, 1)
+
+
 def has_implicit(config: Config) -> bool:
     return any(stage.features == "implicit" for stage in stages(config))
 
@@ -115,9 +128,10 @@ def default_batch(config: Config, gpu: bool) -> int:
 
 def finest_grid(image_size: int, space: Space) -> int:
     """The paper's 256 at 800 pixels. A small image still has many views to fill a fine grid from."""
-    return _rounded(
-        min(widening(space) * min(image_size, 256 * (image_size / 800) ** 0.27, 320), WIDEST[space.kind])
-    )
+    side = min(256 * (image_size / 800) ** 0.27, 320) * (
+        1.6 if space.kind == "forward" else 1
+    )  # it is shallow
+    return _rounded(min(widening(space) * min(image_size, side), WIDEST[space.kind]))
 
 
 def affordable_grid(config: Config, space: Space) -> int:
