@@ -128,10 +128,10 @@ def default_batch(config: Config, gpu: bool) -> int:
 
 def finest_grid(image_size: int, space: Space) -> int:
     """The paper's 256 at 800 pixels. A small image still has many views to fill a fine grid from."""
-    side = min(256 * (image_size / 800) ** 0.27, 320) * (
-        1.6 if space.kind == "forward" else 1
-    )  # it is shallow
-    return _rounded(min(widening(space) * min(image_size, side), WIDEST[space.kind]))
+    side = widening(space) * min(256 * (image_size / 800) ** 0.27, 320)
+    if space.kind == "forward":  # the grid is shallow, and wider than one frame
+        return _rounded(min(1.6 * side, widening(space) * image_size, WIDEST[space.kind]))
+    return _rounded(min(side, image_size, WIDEST[space.kind]))
 
 
 def affordable_grid(config: Config, space: Space) -> int:

@@ -9,11 +9,12 @@ import torch
 import fastnerf
 from fastnerf.core.backend import Backend
 from fastnerf.core.errors import UserError
-from fastnerf.core.space import INNER
+from fastnerf.core.space import INNER, Space
 from fastnerf.models.diver import StoredDiver
 from fastnerf.models.diver.grid import Grid
 from fastnerf.models.diver.part import Part
 from fastnerf.models.diver.priors import least_peak
+from fastnerf.models.diver.recipes import finest_grid
 from fastnerf.models.diver.warp import Warp, warped
 from fastnerf.outputs import cropping, evaluation, subject
 from fastnerf.outputs.depth import probe
@@ -65,6 +66,17 @@ def test_what_no_photo_shows_has_their_mean_colour(run):
     mean = np.mean(STUDIO.photographs(dome(3)), axis=(0, 1, 2))[:3] / 255
     upward = run.render_rays(run.cameras["train"].poses[0, :, 3], [0, 0, 1.0])
     assert upward.opacity == 0 and upward.rgb.tolist() == pytest.approx(mean, abs=0.06)
+
+
+@pytest.mark.parametrize(
+    ("space", "grids"),
+    [
+        (Space("forward", lower=(-1.5, -1, -1), upper=(1.5, 1, 1)), [240, 640]),
+        (Space("unbounded"), [160, 384]),
+    ],
+)
+def test_the_grid_widens_for_the_surroundings_as_far_as_the_images_can_fill_it(space, grids):
+    assert [finest_grid(size, space) for size in (160, 1920)] == grids
 
 
 def test_a_cull_can_be_held_to_a_number_of_vertices():
