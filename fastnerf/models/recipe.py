@@ -25,14 +25,11 @@ class Recipe:
     # pixel, and only an opaque surface any other.
     random_background: bool = True
     exposure_rate: float = 0.0  # of each photo's own gain, so that exposure drift is not learnt as fog
-    # The weight of known depths, as a share of the colours' mean squared error. They settle where things lie,
-    # and then give way to the photos' detail: it halves in `depth_steps`, and falls on to `last_depth` of it.
+    # The weight of known depths, as a share of the colours' mean squared error; 0 for no prior. They settle
+    # where things lie, and then give way to the photos' detail: it halves in `depth_steps`, and falls on.
     depth: float = 0.4
     depth_steps: int = 100
-    last_depth: float = 0.1
-
-    def depth_weight(self, step: int) -> float:
-        return self.depth * max(1 / (1 + step / max(self.depth_steps, 1)), self.last_depth)
+    least_depth: float = 1.5e-4  # a weight that remains, or a glossy floor would sink to what it reflects
 
     def with_values(self, stored: dict[str, Any]) -> Self:
         """People edit run.json, so every value is checked."""

@@ -7,6 +7,7 @@ the error to expect in that. An error of zero means that nothing is known.
 import logging
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -29,7 +30,12 @@ ADVICE = (
 )
 
 
-def known_depths(views: Sequence[View], files: bool, stereo: bool) -> Tensor | None:  # [V, side, side, 2]
+class Depths(NamedTuple):
+    maps: Tensor  # [V, side, side, 2]
+    measured: bool  # or else guessed
+
+
+def known_depths(views: Sequence[View], files: bool, stereo: bool) -> Depths | None:
     """From these views alone. `files` allows their depth maps, and `stereo` a search for points."""
     mapped = [index for index, view in enumerate(views) if files and view.depth]
     points = keypoints.triangulated(views) or (keypoints.matched(views) if stereo else {})
@@ -38,11 +44,12 @@ def known_depths(views: Sequence[View], files: bool, stereo: bool) -> Tensor | N
         maps = _gathered(len(views), mapped, lambda index: _reduced(_read(views[index]), side) * MILLIMETRES)
         if scale := _scale(maps, points):
             log.info("Using the depth maps of %d views.", len(mapped))
-            return maps * scale
+            return Depths(maps * scale, measured=True)
     if not points:
         return None
     log.info("Guessing depths from %d points in %d views.", sum(map(len, points.values())), len(points))
-    return _gathered(len(views), list(points), lambda index: keypoints.filled(points[index], views[index]))
+    maps = _gathered(len(views), list(points), lambda index: keypoints.filled(points[index], views[index]))
+    return Depths(maps, measured=False)
 
 
 def look_up(maps: Tensor, view: Tensor | int, places: Tensor) -> Tensor:  # [N, 2] from 0 to 1 -> [N, 2]

@@ -18,6 +18,7 @@ from fastnerf.scenes.thumbnails import Pinholes, distort
 
 FEWEST, MOST = 12, 600  # points in a view
 REFERENCES, PATCHES = 48, 128
+RANKS = 0, 2, 5  # of the neighbours that stereo compares; wider apart than for a check, for finer depths
 PARALLAX = 0.005  # radians, RMS, by which a point's rays must differ
 SIDE = 64  # of a filled map
 BLUR = 0.02  # in the image's width: points nearer than this count alike
@@ -50,7 +51,7 @@ def matched(views: Sequence[View]) -> dict[int, Tensor]:
         return {}
     cameras, found = Pinholes.of(views), {}
     for index in evenly_spaced(len(views), REFERENCES):
-        matches = match(cameras, thumbnails, [index], PATCHES)
+        matches = match(cameras, thumbnails, [index], PATCHES, RANKS)
         if matches.reliable:
             places = cameras[[index]].project(matches.points[matches.located])[0][0]
             inverse = torch.from_numpy(1 / matches.depths[matches.located])

@@ -84,8 +84,8 @@ class Batches:
         aimed = self.cameras.rays(view, xy + 0.5)
         rays, stops = self.space.rays(*aimed), None
         if self.prior:
-            # In step with the colours' error, the prior counts as much in an easy scene as in a hard one.
-            weight = self.recipe.depth_weight(step) * (self.error * self.area).sum() * alpha[:, 0]
+            share = self.recipe.depth / (1 + step / max(self.recipe.depth_steps, 1))
+            weight = (share * (self.error * self.area).sum()).clamp(min=self.recipe.least_depth) * alpha[:, 0]
             stops = self.prior.stops(view, (xy + 0.5) / self.cameras.sizes[view], aimed, rays, weight)
         targets = Targets(rgb, background, used, self.odds[tile], view.int(), tile.int(), stops)
         return Batch(rays, u[:, 3].float(), targets)

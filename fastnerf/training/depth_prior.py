@@ -11,11 +11,14 @@ from fastnerf.core.space import Rays, Space
 from fastnerf.scenes import Scene
 from fastnerf.scenes.depths import known_depths, look_up
 
+TRUST = 3  # in a measured depth, relative to a guess
+
 
 @dataclass(frozen=True, eq=False)
 class DepthPrior:
     maps: Tensor  # from `known_depths`
     space: Space
+    trust: float = 1
 
     @classmethod
     def of(cls, scene: Scene, config: Config, device: torch.device) -> Self | None:
@@ -25,8 +28,8 @@ class DepthPrior:
         files = config.depth_prior == "auto" and any(view.depth for view in views)
         # An object's outlines place it well enough, so there stereo only checks the files.
         stereo = config.check_cameras and (files or scene.space.kind != "bounded")
-        maps = known_depths(views, files, stereo)
-        return None if maps is None else cls(maps.to(device), scene.space)
+        known = known_depths(views, files, stereo)
+        return cls(known.maps.to(device), scene.space, TRUST if known.measured else 1) if known else None
 
     def stops(
         self,
@@ -48,5 +51,5 @@ class DepthPrior:
         first, last = self.space.span(rays)
         known = (error > 0) & (target > first) & ((target < last) | (self.space.kind == "unbounded"))
         return torch.column_stack(
-            [torch.stack([target, a, b], dim=1).where(known[:, None], 1), weight * known]
+            [torch.stack([target, a, b], dim=1).where(known[:, None], 1), self.trust * weight * known]
         )
