@@ -1,4 +1,4 @@
-"""Depth against a LiDAR's: `pytest bench/test_depth.py -m quality [--seconds N]`, on `lidar_board`."""
+"""Depth against a LiDAR's: `pytest bench -m depth [--seconds N]`, on `lidar_board`."""
 
 from statistics import fmean
 
@@ -20,7 +20,7 @@ def depth_errors(run, split, index):
     return np.abs(surface_depth(run.render_view(cameras, index)).numpy() - truth)[truth > 0]
 
 
-@pytest.mark.quality
+@pytest.mark.depth
 @pytest.mark.parametrize("prior", ["auto", "photos", "none"])
 @pytest.mark.parametrize("method", ["nerf", "diver64"])
 def test_depth_against_lidar(benchmark, request, data, tmp_path, method, prior):

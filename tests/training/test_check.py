@@ -12,6 +12,7 @@ from fastnerf.config import Config
 from fastnerf.core import backend as backends
 from fastnerf.core.backend import Backend
 from fastnerf.core.space import Space
+from fastnerf.models.nerf import recipes
 from fastnerf.models.select import model_class
 from fastnerf.runs import check
 from fastnerf.runs.check import Job, Verdict
@@ -59,6 +60,9 @@ def test_density_noise_is_the_same_however_far_the_kernels_pad_a_ray(definitions
 
     monkeypatch.setattr(
         Backend, "op", lambda self, f: padded if self.fused and f is occupancy_torch.march else f
+    )
+    monkeypatch.setattr(
+        recipes, "fast", lambda *given, fast=recipes.fast: replace(fast(*given), density_noise=1)
     )
     assert attempt(NERF, "forward").outcome == "passed"
 

@@ -201,6 +201,16 @@ def test_without_depths_a_batch_has_no_targets(scene, tmp_path):
         assert trainer(scene, steps=1, batch_rays=8, **settings).batches.draw().targets.stops is None
 
 
+def test_the_weight_fades_to_a_floor_that_is_higher_for_depth_maps(tmp_path):
+    scene = fastnerf.load_scene(mapped(tmp_path))
+    for depth_prior, trust in (("auto", 3), ("photos", 1)):
+        batches = Batches(scene, 64, RECIPE, CPU.device, prior_of(tmp_path, depth_prior=depth_prior))
+        weights = [
+            float(batches.draw(step=step).targets.stops[:, 3].max()) / trust for step in (0, 100, 10**6)
+        ]
+        assert weights == pytest.approx([4e-3, 2e-3, RECIPE.least_depth], rel=1e-3)
+
+
 def test_photographed_surroundings_must_be_opaque(tmp_path):
     scene = fastnerf.load_scene(STUDIO.write(tmp_path, POSES))
     assert (
@@ -232,7 +242,7 @@ def test_the_kernels_pass_on_the_gradient_of_depth(tmp_path, device, settings):
     scene, found = fastnerf.load_scene(mapped(tmp_path, poses=dome(9)), Config(**settings)), []
     for backend in (Backend(device), Backend(device, torch.float16, fused=True)):
         training = trainer(scene, backend, steps=1, batch_rays=8, check_cameras=False, **settings)
-        training.batches.recipe = replace(training.batches.recipe, depth=20)  # outweighs the colours
+        training.batches.recipe = replace(training.batches.recipe, depth=5)  # outweighs the colours
         found.append(
             torch.cat(
                 [x.flatten() for x in training.optimizer.gradients(training.loss(training.batches.draw()))]

@@ -72,9 +72,9 @@ def fast(config: Config, space: Space) -> FastRecipe:
     grid = 128 if (config.batch_rays or 0) >= 2048 else 64  # so that probes cost a small share of a step
     # The distance behind photographs is never culled: a guess there looks better than a hole.
     of_space: dict[str, dict] = {
-        "bounded": {"density_noise": 0.0, "tighten": grid < 128},
-        "forward": {"density_noise": 1.0, "tighten": False, "culled": 0.0, "distortion": 3e-3},
-        "unbounded": {"density_noise": 0.0, "tighten": False, "culled": 0.75, "distortion": 3e-3}
+        "bounded": {"tighten": grid < 128},
+        "forward": {"tighten": False, "culled": 0.0, "distortion": 3e-3},
+        "unbounded": {"tighten": False, "culled": 0.75, "distortion": 3e-3}
         | {"nearness": 3e-3, "view_blur": 2.0},
     }
     return FastRecipe(
@@ -83,6 +83,7 @@ def fast(config: Config, space: Space) -> FastRecipe:
         cutoff=0.1,
         exposure_rate=exposure_rate(space),
         first_density=1 / math.e,
+        density_noise=0.0,
         grid=grid,
         **of_space[space.kind],
     )
