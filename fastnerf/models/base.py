@@ -31,7 +31,7 @@ class Group:
 
     parameters: list[nn.Parameter]
     rate: float  # at the schedule's peak
-    rule: Literal["adam", "muon"] = "adam"  # Muon takes matrices [..., in, out]
+    rule: Literal["adam", "muon", "rows"] = "adam"  # Muon takes matrices [..., in, out]; "rows", features
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
 

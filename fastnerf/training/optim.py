@@ -19,7 +19,9 @@ class Optimizer:
         self.rates = self.peaks.clone()
         self.max_scale = fp16_scale if backend.dtype == torch.float16 else 1.0
         slots = [
-            Slot(parameter.detach(), index, group.rule == "muon", group.betas, group.eps)
+            Slot(
+                parameter.detach(), index, group.rule == "muon", group.betas, group.eps, group.rule == "rows"
+            )
             for index, group in enumerate(groups)
             for parameter in group.parameters
         ]
@@ -44,7 +46,9 @@ class Optimizer:
     def gradients(self, loss: Tensor) -> list[Tensor]:
         """Scaled, and averaged over the processes. `loss` is averaged in place, so all skip alike."""
         found = torch.autograd.grad(loss, self.parameters, self.scale, materialize_grads=True)
-        gradients = [gradient.contiguous() for gradient in found]
+        gradients = [
+            x if x.is_sparse and distributed.size() == 1 else x.to_dense().contiguous() for x in found
+        ]
         distributed.average_([*gradients, loss.detach()])
         return gradients
 

@@ -177,7 +177,9 @@ def _outputs(trainer: Trainer, batch: Batch) -> Tensors:
     def differentiate(label: str, loss: Tensor) -> None:
         scale = model.scale_per_ray * len(batch.jitter)
         gradients = torch.autograd.grad(loss * scale, list(parameters.values()), materialize_grads=True)
-        found.update({f"gradient of {label} for {n}": x.clone() for n, x in zip(parameters, gradients)})
+        found.update(
+            {f"gradient of {label} for {n}": x.to_dense().clone() for n, x in zip(parameters, gradients)}
+        )
 
     pictures = {"render": model.render(batch.rays)}
     pictures["view"] = Run(model, {}, None, None).render_view(trainer.batches.cameras, 0)

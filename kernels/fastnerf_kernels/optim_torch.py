@@ -1,4 +1,4 @@
-"""One step of Adam and Muon under a loss scale, decided and taken on the device."""
+"""One step of Adam, Muon and row-wise RMSprop under a loss scale, decided and taken on the device."""
 
 import math
 from collections import defaultdict
@@ -13,6 +13,7 @@ ITERATIONS = 5  # of Newton-Schulz
 QUINTIC = 3.4445, -4.7750, 2.0315  # each takes a singular value s to a s + b s³ + c s⁵ (Jordan et al., Muon)
 LEAST_NORM = 1e-20  # a matrix of zeros stays one
 GROWTH = 2 ** (1 / 1000)  # of the loss scale, in a step that succeeds
+ROW = 32
 
 
 class Slot(NamedTuple):
@@ -23,6 +24,11 @@ class Slot(NamedTuple):
     muon: bool
     betas: tuple[float, float]
     eps: float
+    by_rows: bool = False  # RMSprop in place of Adam, for a table of ROW columns
+
+    @property
+    def moment_shape(self) -> torch.Size:
+        return self.parameter.shape[:1] if self.by_rows else self.parameter.shape
 
     @property
     def gain(self) -> float:
@@ -45,25 +51,32 @@ class Descent:
                 raise ValueError(
                     f"need dense parameters, and matrices for Muon: {parameter.shape, parameter.stride()}"
                 )
+        if any(x.by_rows and x.parameter.shape[1:] != (ROW,) for x in slots):
+            raise ValueError(f"a table must have {ROW} columns: {[x.parameter.shape for x in slots]}")
         self.slots, self.rates, self.max_scale, self.dtype = slots, rates, max_scale, dtype
         self.scale, self.skipped = rates.new_full((), max_scale), rates.new_zeros(())
         # Each parameter's moments start on a line of the cache.
-        *self.starts, size = accumulate((-(-x.parameter.numel() // 32) * 32 for x in slots), initial=0)
+        *self.starts, size = accumulate((-(-x.moment_shape.numel() // 32) * 32 for x in slots), initial=0)
         self.moments = rates.new_zeros(2, size)
         self.means, self.squares = (
-            [flat[i : i + x.parameter.numel()].view_as(x.parameter) for x, i in zip(slots, self.starts)]
+            [flat[i : i + x.moment_shape.numel()].view(x.moment_shape) for x, i in zip(slots, self.starts)]
             for flat in self.moments
         )
         self.counts = rates.new_zeros(len(slots), dtype=torch.float32)  # of the steps taken
 
     def step_(self, gradients: list[Tensor], loss: Tensor) -> None:  # gradients: contiguous, times `scale`
-        """Descend, unless the loss or a gradient is not finite: then count the step and halve the scale."""
-        failed = (~(torch.nn.utils.get_total_norm(gradients, foreach=True) + loss).isfinite()).float()
+        """Descend, unless the loss or a gradient is not finite: then count the step and halve the scale.
+
+        A table's gradient may be sparse. It is used up.
+        """
+        values = [x._values() if x.is_sparse else x for x in gradients]
+        failed = (~(torch.nn.utils.get_total_norm(values, foreach=True) + loss).isfinite()).float()
         alike = defaultdict(list)
         for index, slot in enumerate(self.slots):
             alike[slot.group, slot.muon and slot.parameter.shape].append(index)
         for indices in alike.values():
-            rule = self._muon if self.slots[indices[0]].muon else self._adam
+            slot = self.slots[indices[0]]
+            rule = self._muon if slot.muon else self._rows if slot.by_rows else self._adam
             rule(indices, [gradients[i] for i in indices], failed)
         self.skipped += failed
         self.scale.mul_(torch.where(failed > 0, 0.5, GROWTH)).clamp_(1, self.max_scale)
@@ -89,6 +102,29 @@ class Descent:
             eps=slot.eps,
             maximize=False,
         )
+
+    def _rows(self, indices: list[int], gradients: list[Tensor], failed: Tensor) -> None:
+        """A row has one running mean square and no momentum, and a row without a gradient is left alone.
+
+        In place of a mean it keeps the sum of that average's weights, to divide by.
+        """
+        for index, gradient in zip(indices, [] if failed else gradients):
+            slot, totals, squares = self.slots[index], self.means[index], self.squares[index]
+            if gradient.is_sparse:
+                (rows,), values = gradient._indices(), gradient._values()
+            else:
+                rows = gradient.norm(dim=1).nonzero().squeeze(1)
+                values = gradient.index_select(0, rows)
+            latest = (values.norm(dim=1) / self.scale).square_() / ROW
+            share = latest.sign() * (1 - slot.betas[1])
+            total = totals.index_select(0, rows).lerp_(torch.ones_like(share), share)
+            square = squares.index_select(0, rows).lerp_(latest, share)
+            totals.scatter_(0, rows, total)
+            squares.scatter_(0, rows, square)
+            spread = (square / total).nan_to_num_(0).sqrt_().add_(slot.eps)
+            values.mul_((-self.rates[slot.group] / self.scale / spread)[:, None])
+            slot.parameter.index_add_(0, rows, values)
+            self.counts[index] += 1
 
     def _muon(self, indices: list[int], gradients: list[Tensor], failed: Tensor) -> None:
         slot, means = self.slots[indices[0]], [self.means[i] for i in indices]

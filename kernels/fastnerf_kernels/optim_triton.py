@@ -27,7 +27,8 @@ GRAM = {"TILE": 128 if INTERPRETED else 64, "num_warps": 4, "num_stages": 4}
 QUINTIC = {"TILE": 64 if INTERPRETED else 32, "num_warps": 4}
 QUINTIC_STAGES = {80: 4, 90: 4}  # by architecture; the others get two, since each takes 32 KB
 
-# Columns of the table of tensors. MATRIX is the place in Muon's batch, or -1.
+# Columns of the table of tensors. MATRIX is the place in Muon's batch, or else ADAM or BY_ROWS.
+ADAM, BY_ROWS, ROW = map(tl.constexpr, (-1, -2, optim_torch.ROW))
 SIZE, START, FIRST_BLOCK, GROUP, MATRIX, COLUMNS, FIELDS = map(tl.constexpr, range(7))
 # Columns of the table of rules: 1 - beta and log(beta) for each moment, then Adam's epsilon or Muon's gain.
 SHARES, LOGS, EPS_OR_GAIN, NUMBERS = map(tl.constexpr, (0, 2, 4, 5))
@@ -64,6 +65,28 @@ def _nesterov(mean: tl.tensor, gradient: tl.tensor, share: tl.tensor) -> tl.tens
 def _warmth(x: tl.tensor) -> tl.tensor:
     """1 - exp(x), without cancelling near zero."""
     return tl.where(x > -0.03, -x * (1 + x / 2 * (1 + x / 3 * (1 + x / 4))), 1 - tl.exp(x))
+
+
+@triton.jit
+def _rows(
+    pointer: tl.tensor,  # [rows, ROW], as is the next
+    gradient: tl.tensor,
+    totals_ptr: tl.tensor,  # [rows], as is the next
+    squares_ptr: tl.tensor,
+    rule: tl.tensor,
+    rate: tl.tensor,
+) -> None:
+    """Reads and writes only the rows that have a gradient."""
+    latest, share = tl.sum(gradient * gradient, axis=1) / ROW, tl.load(rule + SHARES + 1)
+    touched = latest > 0
+    parameter = tl.load(pointer, touched[:, None], other=0.0)
+    total = _lerp(tl.load(totals_ptr, touched, other=0.0), 1.0, share)
+    square = _lerp(tl.load(squares_ptr, touched, other=0.0), latest, share)
+    step = rate / (tl.sqrt(square / total) + tl.load(rule + EPS_OR_GAIN))
+    tl.store(pointer, parameter - step[:, None] * gradient, touched[:, None])
+    tl.debug_barrier()  # several threads read each row's moments
+    tl.store(totals_ptr, total, touched)
+    tl.store(squares_ptr, square, touched)
 
 
 @triton.jit
@@ -111,11 +134,22 @@ def moments_kernel(
     WIDTH: tl.constexpr,
     NORMS: tl.constexpr,  # at least the blocks of any matrix
 ) -> None:
-    """Updates a block's moments. Adam's parameters then move; Muon's directions go into the batch."""
+    """Updates a block's moments. Muon's directions then go into the batch, and other parameters move."""
     tensor, row, index, real = _block(owners_ptr, table_ptr, BLOCK)
     real = tl.where(tl.load(failed_ptr) == 0, real, False)
     rule, place, matrix = rules_ptr + tensor * NUMBERS, tl.load(row + START) + index, tl.load(row + MATRIX)
     gradient = tl.load(_pick(gradients, tensor) + index, real, other=0.0) * (1 / tl.load(scale_ptr))
+    if matrix == BY_ROWS:
+        line = (tl.program_id(0) - tl.load(row + FIRST_BLOCK)) * (BLOCK // ROW) + tl.arange(0, BLOCK // ROW)
+        _rows(
+            _pick(parameters, tensor) + tl.reshape(index, (BLOCK // ROW, ROW)),
+            tl.reshape(gradient, (BLOCK // ROW, ROW)),
+            means_ptr + tl.load(row + START) + line,
+            squares_ptr + tl.load(row + START) + line,
+            rule,
+            tl.load(rates_ptr + tl.load(row + GROUP)),
+        )
+        return
     before, share = tl.load(means_ptr + place, real, other=0.0), tl.load(rule + SHARES)
     mean = _lerp(before, gradient, share)
     if matrix >= 0:
@@ -228,7 +262,7 @@ class Descent(optim_torch.Descent):
         tensors = [index for index, slot in enumerate(slots) if slot.muon]
         self.matrices = tuple(slots[index].parameter for index in tensors)
         height, width = (max([SLAB, *(x.shape[axis] for x in self.matrices)]) for axis in range(2))
-        if width > MOST_COLUMNS or self.moments.shape[1] >= 2**31 - BLOCK:
+        if width > MOST_COLUMNS or sum(x.parameter.numel() + 32 for x in slots) >= 2**31 - BLOCK:
             raise ValueError(f"too large for the kernels: {[tuple(x.parameter.shape) for x in slots]}")
         self.shape = {
             "HEIGHT": SLAB * triton.cdiv(height, SLAB),
@@ -238,7 +272,11 @@ class Descent(optim_torch.Descent):
         blocks = torch.tensor([triton.cdiv(x.parameter.numel(), BLOCK) for x in slots])
         table, rules = [], []
         for index, (slot, first) in enumerate(zip(slots, (blocks.cumsum(dim=0) - blocks).tolist())):
-            matrix = (tensors.index(index), slot.parameter.shape[1]) if slot.muon else (-1, 0)
+            matrix = (
+                (tensors.index(index), slot.parameter.shape[1])
+                if slot.muon
+                else ((BY_ROWS if slot.by_rows else ADAM).value, 0)
+            )
             table.append((slot.parameter.numel(), self.starts[index], first, slot.group, *matrix))
             logs = (math.log(beta) if beta else -math.inf for beta in slot.betas)
             rules.append((*(1 - beta for beta in slot.betas), *logs, slot.gain if slot.muon else slot.eps))

@@ -43,6 +43,26 @@ def test_updates_follow_adam_and_muon(shape):
         assert (found - expected).norm() < 2e-5 * expected.norm()
 
 
+@pytest.mark.parametrize(("fused", "sparse"), [(False, False), (False, True), (True, False)])
+def test_each_row_follows_rmsprop_over_the_steps_that_touch_it(device, fused, sparse):
+    table, vector = (nn.Parameter(torch.zeros(shape, device=device)) for shape in [(37, 32), (3,)])
+    groups = [Group([table], 0.1, "rows", (0.9, 0.8), 1e-15), Group([vector], 0.1)]
+    optimizer = Optimizer(groups, Backend(device, torch.float16, fused))
+    gradients = 1e-7 * torch.randn(6, 37, 32) * torch.rand(6, 37, 1) * (torch.rand(6, 37, 1) < 0.4)
+    for gradient, loss in zip(gradients.to(device), [0, 0, torch.nan, 0, 0, 0]):
+        scaled = gradient * optimizer.scale
+        found = [scaled.to_sparse(1) if sparse else scaled, torch.ones_like(vector)]
+        optimizer.descent.step_(found, torch.tensor(float(loss), device=device))
+    expected = torch.zeros(37, 32, dtype=torch.float64)
+    for row, history in zip(expected, gradients[[0, 1, 3, 4, 5]].double().unbind(dim=1)):
+        square = 0
+        for count, gradient in enumerate(history[history.any(dim=1)], 1):
+            square = 0.8 * square + 0.2 * gradient.square().mean()
+            row -= 0.1 * gradient / (square / (1 - 0.8**count)).sqrt()
+    torch.testing.assert_close(table.detach().cpu().double(), expected, rtol=1e-4, atol=1e-6)
+    assert optimizer.skipped == 1 and vector.tolist() == pytest.approx([-0.5] * 3, rel=0.2)
+
+
 def test_orthogonalising_evens_out_singular_values():
     matrices = torch.randn(2, 16, 40) * torch.logspace(0, -1.3, 16)[:, None]
     values = torch.linalg.svdvals(orthogonalise(matrices, torch.float32))

@@ -53,7 +53,7 @@ class Diver(Model):
         assert config.grid, "call Diver.complete first"
         # The final grid's side that the present voxels are cut for, and the most that a longer budget gives.
         self.side = self.finest = config.grid
-        self.stages = recipes.stages(config)
+        self.stages = recipes.stages(config, self.recipe.eighth)
         self.stage, self.began, self.watched = 0, 0, -1  # the stage's index and first step; -1 is not yet
         if space.kind != "bounded":
             self.stages = recipes.stages_of_photographs(config, self.recipe.eighth)
@@ -73,7 +73,7 @@ class Diver(Model):
                 replace(config, steps=200_000) if paper and backend.gpu else replace(config, seconds=budget)
             )
         config = replace(config, batch_rays=config.batch_rays or recipes.default_batch(config, backend.gpu))
-        finest = recipes.finest_grid(image_size, space)
+        finest = recipes.finest_grid(config, image_size, space)
         default = finest if backend.gpu else min(finest, recipes.affordable_grid(config, space))
         return replace(config, grid=config.grid or default)
 
@@ -82,8 +82,9 @@ class Diver(Model):
         assert config.grid and config.batch_rays
         shape = recipes.grid_shape(config.grid, space, 1)
         voxels = min(math.prod(shape), _most_voxels(config.grid, space))
-        # Features, their gradient and Adam's two moments, half as much again in passing, and look-up tables.
-        field = voxels * (6 * 4 * FEATURES + 64) + 12 * math.prod(shape)
+        # Features, their gradient and any Adam moments, half as much again in passing, and look-up tables.
+        copies = 3 if cls.resolve(config, space).by_rows else 6
+        field = voxels * (copies * 4 * FEATURES + 64) + 12 * math.prod(shape)
         # The kernels reserve a record for every possible hit; PyTorch holds activations for the real ones.
         hits = config.batch_rays * (144 * sum(shape) if backend.fused else 300 * config.grid)
         implicit = recipes.has_implicit(config)
@@ -101,15 +102,18 @@ class Diver(Model):
         return StoredDiver(config, space, backend, unpack(tensors, backend))
 
     def begin(self, asked: Config, image_size: int) -> None:
-        self.finest = asked.grid or recipes.finest_grid(image_size, self.space)
+        self.finest = asked.grid or recipes.finest_grid(self.config, image_size, self.space)
 
     @property
     def parts(self) -> list[Part]:
         """The model as its file holds it, so that it draws the same before and after saving."""
         if self._parts is None:
             with torch.no_grad():
-                features = compact(self._features(), self.config.quantize)
-                decoder = self.decoder.packed(self.range)
+                features, unit = self._features(), 1.0
+                if self.recipe.as_bytes and not self.config.quantize:
+                    unit = float(features.norm(math.inf).clamp(min=1e-6))
+                features = compact(features / unit, self.recipe.as_bytes or self.config.quantize)
+                decoder = self.decoder.packed(self.range * unit)
             random = self.config.integrator == "random"
             self._parts = [Part(self.grid, features, decoder, None, random, self.backend, self.warp)]
         return self._parts
@@ -139,7 +143,7 @@ class Diver(Model):
         rate = recipe.generator_rate if self.generator else recipe.feature_rate
         return [
             # A vertex's gradient is a mean over rays that nearly all miss it, and would drown in 1e-8.
-            Group(list(source), rate, betas=(0.9, 0.99), eps=1e-15),
+            Group(list(source), rate, "rows" if self._by_rows else "adam", betas=(0.9, 0.99), eps=1e-15),
             Group(matrices, recipe.rate, "muon", betas=(0.95, 0.99)),
             Group(others, recipe.rate, betas=(0.9, 0.99), eps=1e-15),
         ]
@@ -172,10 +176,11 @@ class Diver(Model):
                 self._survey(step, training)
             self._cull(step, advance=progress < 1)
             return True
-        if self.features is not None and self.recipe.smoothing and step % SMOOTHING_STEPS == 1:
-            around = F.embedding_bag(self.grid.neighbours, self.features.detach(), mode="mean")
-            need = min(1, self.recipe.few_pixels * len(self.features) / training.pixels)
-            self.features.lerp_(around, self.recipe.smoothing * need * self.rate(step, progress))
+        if self.features is not None and self.recipe.smoothing:
+            plenty = training.pixels / max(self.recipe.few_pixels * len(self.features), 1)
+            if step % round(SMOOTHING_STEPS * max(plenty, 1)) == 1:
+                around = F.embedding_bag(self.grid.neighbours, self.features.detach(), mode="mean")
+                self.features.lerp_(around, self.recipe.smoothing * self.rate(step, progress))
         return False
 
     def export(self) -> dict[str, Tensor]:
@@ -204,6 +209,10 @@ class Diver(Model):
     @property
     def implicit(self) -> bool:
         return self.stages[self.stage].features == "implicit"
+
+    @property
+    def _by_rows(self) -> bool:
+        return self.recipe.by_rows and not self.implicit
 
     def _snapshot(self) -> StoredDiver:
         return StoredDiver(self.config, self.space, self.backend, self.parts)
@@ -266,6 +275,7 @@ class Diver(Model):
             jitter=jitter if self.config.integrator == "random" else None,
             rectified=self.recipe.rectified,
             contracted=self.warp.contracted,
+            sparse=self._by_rows and not (self.config.quantize or self.backend.gpu),
         )
         return self.backend.op(voxels_torch.march)(query, self.peaks)
 

@@ -16,7 +16,8 @@ class DiverRecipe(Recipe):
 
     rate: float = 5e-3  # the decoder's
     stop: float = 1e-3
-    feature_rate: float = 0.1
+    feature_rate: float = 0.06
+    by_rows: bool = True  # features train by RMSprop, with one mean square a vertex; otherwise by Adam
     generator_rate: float = 1e-3
     muon: bool = True  # for the decoder's matrices; otherwise plain Adam trains everything at `rate`
     # The rate rises over `warm_up` steps in each stage, holds for part of the budget, and falls to `floor`.
@@ -28,9 +29,10 @@ class DiverRecipe(Recipe):
     rectified: bool = True
     # Every few steps each vertex moves toward its neighbours' mean, by this share times that of the rate. As
     # the implicit MLP does, it ties down the features that few rays constrain. With more training pixels for
-    # each vertex than `few_pixels` it would only blur, so it shrinks in proportion.
+    # each vertex than `few_pixels` it would only blur, so it is rarer in proportion.
     smoothing: float = 0.1
     few_pixels: float = 5
+    as_bytes: bool = True  # features are rounded to bytes for the file, even if they were not trained for it
     tanh_range: float = 4.0  # of quantised features, which outgrow ±1 at fast rates
     eighth: bool = False  # an extra first stage, since a quarter of a large grid is slow while it is all fog
     visible: float = 0.01  # a cull keeps the voxels that have had more weight than this on some ray
@@ -55,19 +57,22 @@ def _of_photographs(config: Config, space: Space) -> DiverRecipe:
     """
     return DiverRecipe(
         eighth=(config.grid or 0) > 128,
+        feature_rate=0.1,
+        by_rows=False,
         smoothing=0.2,
         spread=2e-2,
         nearness=1e-2 if space.kind == "forward" else 5e-3,
         first_blur=1.0,
         last_blur=0.1,
-        # The distance has no end of faint voxels, and this many make a file of under 100 MB.
+        # The distance has no end of faint voxels, and this many make a file of about 50 MB.
         most_vertices=int(1.4e6 * max((config.grid or 0) / WIDEST[space.kind], 1) ** 2),
     )
 
 
 def recipe(config: Config, space: Space) -> DiverRecipe:
     if config.recipe == "fast":
-        return DiverRecipe() if space.kind == "bounded" else _of_photographs(config, space)
+        bounded = space.kind == "bounded"
+        return DiverRecipe(eighth=(config.grid or 0) > 256) if bounded else _of_photographs(config, space)
     return DiverRecipe(
         rate=5e-4,
         stop=0,
@@ -75,6 +80,8 @@ def recipe(config: Config, space: Space) -> DiverRecipe:
         random_background=False,
         depth=0,
         muon=False,
+        by_rows=False,
+        as_bytes=False,
         warm_up=1,
         floor=1,
         rectified=False,
@@ -96,11 +103,11 @@ COARSE = Stage(0.1, 4, "new")
 WIDEST = {"bounded": 320, "forward": 640, "unbounded": 384}  # a browser's texture must hold every cell
 
 
-def stages(config: Config) -> tuple[Stage, ...]:
+def stages(config: Config, eighth: bool = False) -> tuple[Stage, ...]:
     if config.features == "implicit":
         return COARSE, Stage(1, 1, "implicit")
     if config.recipe == "fast":
-        return FAST
+        return (Stage(0.02, 8, "new"), Stage(0.06, 4), *FAST[1:]) if eighth else FAST
     if config.features == "explicit":
         return COARSE, Stage(1, 1, "new")
     return COARSE, Stage(0.6, 1, "implicit"), Stage(1, 1)
@@ -126,19 +133,26 @@ def default_batch(config: Config, gpu: bool) -> int:
     return 2048 if (config.seconds or math.inf) < 200 else 4096  # a short run needs its steps
 
 
-def finest_grid(image_size: int, space: Space) -> int:
+def finest_grid(config: Config, image_size: int, space: Space) -> int:
     """The paper's 256 at 800 pixels. A small image still has many views to fill a fine grid from."""
     side = widening(space) * min(256 * (image_size / 800) ** 0.27, 320)
+    if _fast_object(config, space):
+        side = max(side, 320 * (image_size / 800) ** 0.43)  # finer from 200 pixels on
     if space.kind == "forward":  # the grid is shallow, and wider than one frame
         return _rounded(min(1.6 * side, widening(space) * image_size, WIDEST[space.kind]))
     return _rounded(min(side, image_size, WIDEST[space.kind]))
 
 
 def affordable_grid(config: Config, space: Space) -> int:
-    """What a CPU can fill: 176 in 300 s, about 16 million rays. Half trained, a finer grid would lose."""
+    """What a CPU can fill in 300 s, or with 16 million rays. Half trained, a finer grid would lose."""
     assert config.batch_rays
     share = min((config.seconds or math.inf) / 300, (config.steps or math.inf) * config.batch_rays / 16e6)
-    return _rounded(widening(space) * 176 * share ** (1 / 3))
+    return _rounded((224 if _fast_object(config, space) else 176 * widening(space)) * share ** (1 / 3))
+
+
+def _fast_object(config: Config, space: Space) -> bool:
+    """Few voxels are then left, and a step updates only those that it touches."""
+    return config.recipe == "fast" and space.kind == "bounded" and not has_implicit(config)
 
 
 def _rounded(side: float) -> int:

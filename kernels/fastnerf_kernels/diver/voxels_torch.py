@@ -29,6 +29,7 @@ class Query(NamedTuple):
     jitter: Tensor | None = None  # [R] in [0, 1); replaces each chord's mean by a pseudo-random point on it
     rectified: bool = False  # whether the sparsity sum counts a negative raw density as zero
     contracted: bool = False  # whether the grid fills the space of `contraction_torch`
+    sparse: bool = False  # whether the features' gradient may be a sparse tensor
 
 
 class Sums(NamedTuple):
@@ -60,31 +61,39 @@ def chord_weights(middle: Tensor, extent: Tensor) -> Tensor:  # [3, H] each -> [
     return (planes[..., 0, :] * z[:, 0]).addcmul_(planes[..., 1, :], z[:, 1]).flatten(0, 2).T.contiguous()
 
 
-class _Gather(torch.autograd.Function):
-    """`embedding_bag`, with its transpose as another: on a CPU, a third of the time of PyTorch's own."""
+def gather(features: Tensor, corners: Tensor, weights: Tensor) -> Tensor:  # [H, 8] twice -> [H, 32]
+    """Weighted sums of rows of `features`, without a gradient."""
+    weights = weights.to(features.dtype)
+    return F.embedding_bag(corners, features.detach(), per_sample_weights=weights, mode="sum")
+
+
+class Gathered(torch.autograd.Function):
+    """Gives the result of `gather` its gradient, which is another sum of rows."""
 
     @staticmethod
-    def forward(ctx: Any, features: Tensor, corners: Tensor, weights: Tensor) -> Tensor:
-        ctx.save_for_backward(corners, weights)
-        ctx.rows = len(features)
-        return F.embedding_bag(corners, features.detach(), per_sample_weights=weights, mode="sum")
+    def forward(
+        ctx: Any, features: Tensor, corners: Tensor, weights: Tensor, mean: Tensor, sparse: bool
+    ) -> Tensor:  # `mean` may have more rows than `corners`
+        ctx.save_for_backward(corners, weights.to(features.dtype))
+        ctx.shape, ctx.sparse = features.shape, sparse
+        return mean
 
     @staticmethod
-    def backward(ctx: Any, d_mean: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, d_mean: Tensor) -> tuple[Tensor | None, ...]:
         corners, weights = ctx.saved_tensors
         rows, order = corners.flatten().sort()
-        offsets = F.pad(rows.bincount(minlength=ctx.rows), (1, 0))[:-1].cumsum(dim=0)
-        weights = weights.flatten().index_select(0, order)
-        return (
-            F.embedding_bag(order >> 3, d_mean, offsets, per_sample_weights=weights, mode="sum"),
-            None,
-            None,
+        rows, counts = rows.unique_consecutive(return_counts=True)
+        weights, offsets = weights.flatten().index_select(0, order), counts.cumsum(dim=0) - counts
+        sums = F.embedding_bag(
+            order >> 3, d_mean.to(weights.dtype), offsets, per_sample_weights=weights, mode="sum"
         )
-
-
-def gather(features: Tensor, corners: Tensor, weights: Tensor) -> Tensor:  # [H, 8] twice -> [H, 32]
-    """Weighted sums of rows of `features`, which alone gets a gradient."""
-    return _Gather.apply(features, corners, weights.to(features.dtype))
+        if ctx.sparse:
+            found = torch.sparse_coo_tensor(
+                rows[None], sums, ctx.shape, is_coalesced=True, check_invariants=False
+            )
+        else:
+            found = sums.new_zeros(ctx.shape).index_copy_(0, rows.long(), sums)
+        return found, None, None, None, None
 
 
 def _padded(rows: Tensor) -> Tensor:
@@ -111,30 +120,32 @@ def composite(hits: Hits, rays: int) -> tuple[Tensor, Tensor]:
     return values.new_zeros(5, rays).scatter_add(1, hits.ray.expand(5, -1), values).T, weight
 
 
-def _shade(query: Query, folded: bool) -> tuple[Hits, Tensor, Tensor]:
-    """The hits that light reaches, in order, with their voxels and raw densities."""
+def _shade(query: Query, folded: bool, skip_empty: bool) -> tuple[Hits, Tensor, Tensor, Tensor]:
+    """The hits that light reaches, in order, their voxels and raw densities, and each ray's count of them."""
     voxels, features, decoder, origins, directions, views, dtype, stop, jitter, *_ = query
     ray, voxel, depth, middle, extent = traverse(voxels, origins, directions, query.contracted)
     if jitter is not None:
         along = (jitter[ray] + (voxel.long() * SCRAMBLE % 65536) / 65536).frac() - 0.5
         middle, extent = middle + along * extent, torch.zeros_like(extent)
-    corners, weights = voxels.corners.index_select(0, _padded(voxel)), chord_weights(middle, extent)
-    weights, decoder = _padded(weights), decoder.to(dtype)
-    if stop >= 0:
-        with torch.no_grad():  # densities alone cost a small share of a whole pass and its gradient
-            hidden = trunk(gather(features, corners, weights).to(dtype), decoder, folded)
-            tau = raw_density(hidden, decoder)[: len(ray)].double().nan_to_num(0).clamp(0, 1e3)
-            before = tau.cumsum(dim=0) - tau
-            lit = ((before.index_select(0, _first_hits(ray)) - before).exp() > stop).nonzero().squeeze(1)
-        ray, voxel, depth = (x.index_select(0, lit) for x in (ray, voxel, depth))
-        corners, weights = (x.index_select(0, _padded(lit)) for x in (corners, weights))
-    if stop < 0 or torch.is_grad_enabled():
-        hidden = trunk(gather(features, corners, weights).to(dtype), decoder, folded)
-    else:
-        hidden = hidden.index_select(0, _padded(lit))
+    corners = voxels.corners.index_select(0, _padded(voxel))
+    weights, decoder = _padded(chord_weights(middle, extent)), decoder.to(dtype)
+    with torch.no_grad():  # densities alone cost a small share of a whole pass and its gradient
+        mean = gather(features, corners, weights).to(dtype)
+        raw_tau = raw_density(trunk(mean, decoder, folded), decoder)[: len(ray)]
+        tau = raw_tau.double().nan_to_num(0).clamp_(0, 1e3)
+        before = tau.cumsum(dim=0) - tau
+        lit = (before.index_select(0, _first_hits(ray)) - before).exp_() > stop
+        count = torch.zeros_like(origins[:, 0], dtype=torch.int32).scatter_add_(0, ray, lit.int())
+        kept = (lit & ~(raw_tau <= 0) if skip_empty else lit).nonzero().squeeze(1)  # a NaN is kept
+    ray, voxel, depth = (x.index_select(0, kept) for x in (ray, voxel, depth))
+    mean = mean.index_select(0, _padded(kept))
+    if torch.is_grad_enabled():
+        corners, weights = (x.index_select(0, kept) for x in (corners, weights))
+        mean = Gathered.apply(features, corners, weights, mean, query.sparse)
+    hidden = trunk(mean, decoder, folded)
     raw_tau = raw_density(hidden, decoder)[: len(ray)].to(depth.dtype)
     colour = raw_colour(hidden, decoder, views, _padded(ray))[: len(ray)].to(depth.dtype).sigmoid()
-    return Hits(ray, depth, raw_tau.relu(), colour), voxel, raw_tau
+    return Hits(ray, depth, raw_tau.relu(), colour), voxel, raw_tau, count
 
 
 def march(
@@ -142,12 +153,10 @@ def march(
     peaks: Tensor,  # [V] float32, raised in place to each voxel's largest weight
 ) -> Sums:
     """Training's pass, with gradients for `features` and `decoder`."""
-    rays, (found, voxel, raw_tau) = len(query.origins), _shade(query, folded=False)
-    sums, weight = composite(found, rays)
+    found, voxel, raw_tau, count = _shade(query, folded=False, skip_empty=query.rectified)
+    sums, weight = composite(found, len(count))
     peaks.scatter_reduce_(0, voxel.long(), weight.detach().float(), "amax")
-    terms = torch.log1p(2 * (found.tau if query.rectified else raw_tau).square())
-    count = found.ray.bincount(minlength=rays).int()
-    sparsity = terms.sum() / rays / count.max().clamp(min=1)
+    sparsity = torch.log1p(2 * raw_tau.square()).sum() / len(count) / count.max().clamp(min=1)
     disparity = 1 / (1 + found.depth)
     powers = weight * torch.stack([disparity, disparity.square()])
     moments = weight.new_zeros(2, len(count)).scatter_add(1, found.ray.expand(2, -1), powers).T
@@ -157,9 +166,10 @@ def march(
 @torch.no_grad()
 def hits(query: Query) -> Hits:
     """The hits before compositing, to merge with another grid's."""
-    return _shade(query, folded=True)[0]
+    return _shade(query, folded=True, skip_empty=False)[0]
 
 
+@torch.no_grad()
 def draw(query: Query) -> Tensor:  # [R, 5] colour, depth, opacity
     """The real-time renderer."""
-    return composite(hits(query), len(query.origins))[0]
+    return composite(_shade(query, folded=True, skip_empty=True)[0], len(query.origins))[0]

@@ -31,7 +31,7 @@ def _launch(kernel: triton.JITFunction, programs: int, named: dict[str, Any], ti
 
 def _checked(query: Query) -> dict[str, Any]:
     """The kernels' arguments that come from a query."""
-    voxels, features, decoder, origins, directions, views, dtype, stop, jitter, rectified, contracted = query
+    voxels, features, decoder, origins, directions, views, dtype, stop, jitter, rectified, *_ = query
     rays = origins, directions, views
     if dtype != torch.float16:
         raise ValueError(f"the kernels multiply in float16, not {dtype}")
@@ -51,7 +51,7 @@ def _checked(query: Query) -> dict[str, Any]:
         "stop": float(stop),
         "W": decoder.shape[1],
         "RECTIFIED": rectified,
-        "CONTRACTED": contracted,
+        "CONTRACTED": query.contracted,
     }
 
 

@@ -34,7 +34,19 @@ def test_chord_mean_matches_quadrature():
 def test_gather_gradient_matches_finite_differences():
     corners, weights = torch.randint(10, (6, 8), dtype=torch.int32), torch.rand(6, 8, dtype=torch.float64)
     features = torch.randn(12, 3, dtype=torch.float64, requires_grad=True)
-    assert torch.autograd.gradcheck(lambda x: voxels_torch.gather(x, corners, weights), features)
+
+    def mean(x, sparse=False):
+        return voxels_torch.Gathered.apply(
+            x, corners, weights, voxels_torch.gather(x, corners, weights), sparse
+        )
+
+    assert torch.autograd.gradcheck(mean, features)
+    dense, sparse = (
+        torch.autograd.grad(mean(features, x).square().sum(), features)[0] for x in (False, True)
+    )
+    assert (
+        torch.equal(sparse.to_dense(), dense) and sparse._indices()[0].tolist() == corners.unique().tolist()
+    )
 
 
 @pytest.mark.parametrize(("width", "parameters"), [(32, 5220), (64, 12420)])

@@ -76,7 +76,7 @@ def test_what_no_photo_shows_has_their_mean_colour(run):
     ],
 )
 def test_the_grid_widens_for_the_surroundings_as_far_as_the_images_can_fill_it(space, grids):
-    assert [finest_grid(size, space) for size in (160, 1920)] == grids
+    assert [finest_grid(fastnerf.Config(method="diver64"), size, space) for size in (160, 1920)] == grids
 
 
 def test_a_cull_can_be_held_to_a_number_of_vertices():

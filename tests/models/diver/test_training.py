@@ -109,6 +109,20 @@ def test_every_stage_runs_and_resumes_exactly(small_scene, brief, settings, impl
         torch.testing.assert_close(model.export(), whole.model.export(), rtol=0, atol=0)
 
 
+def test_a_large_grid_starts_at_an_eighth_and_passes_through_every_size():
+    config = Diver.complete(Config(method="diver32", seconds=600), Space(), CPU, 800)
+    model = Diver(config, Space(), CPU)
+    assert len(model.grid) == (config.grid // 8) ** 3
+    assert [stage.coarseness for stage in model.stages] == [8, 4, 2, 1, 1, 1]
+
+
+def test_rounding_features_to_bytes_keeps_the_picture(trained):
+    halves = Diver(trained.config, trained.space, CPU, replace(trained.model.recipe, as_bytes=False))
+    halves.restore(trained.model.state_dict())
+    assert [x.parts[0].features.dtype for x in (trained.model, halves)] == [torch.uint8, torch.float16]
+    assert (view(replace(trained, model=halves)).rgb - view(trained).rgb).square().mean().sqrt() < 3e-3
+
+
 def test_the_explicit_stage_starts_from_the_implicit_features(small_scene, brief):
     trainer = trainer_for(small_scene, recipe="paper")
     steps, model = trainer.train(), trainer.model
@@ -132,8 +146,8 @@ def test_the_implicit_mlp_is_the_papers_and_recomputes_exactly(monkeypatch):
     torch.testing.assert_close(chunked, whole)
 
 
-@pytest.mark.parametrize("recipe", ["fast", "paper"])
-def test_a_tiny_budget_gives_a_valid_run(small_scene, tmp_path, capsys, recipe):
+@pytest.mark.parametrize(("recipe", "grid"), [("fast", 24), ("paper", 16)])
+def test_a_tiny_budget_gives_a_valid_run(small_scene, tmp_path, capsys, recipe, grid):
     main(
         [
             "fit",
@@ -150,7 +164,7 @@ def test_a_tiny_budget_gives_a_valid_run(small_scene, tmp_path, capsys, recipe):
             "cpu",
         ]
     )
-    assert "The budget ran out on a grid of 4, short of 16" in capsys.readouterr().err
+    assert f"The budget ran out on a grid of {grid // 4}, short of {grid}" in capsys.readouterr().err
     assert view(fastnerf.load(tmp_path / "run")).rgb.isfinite().all()
 
 
@@ -216,11 +230,17 @@ def test_a_box_need_not_be_a_cube():
 
 @pytest.mark.parametrize(
     ("device", "seconds", "grids"),
-    [("cuda", None, [16, 176, 256, 320]), ("cpu", None, [16, 176, 176, 176]), ("cpu", 50, [16, 96, 96, 96])],
+    [
+        ("cuda", None, [16, 176, 320, 320]),
+        ("cpu", None, [16, 176, 224, 224]),
+        ("cpu", 50, [16, 120, 120, 120]),
+    ],
 )
 def test_the_grid_follows_the_image_size_and_a_cpus_budget(device, seconds, grids):
     config, backend = Config(method="diver32", seconds=seconds), Backend(torch.device(device))
     assert [Diver.complete(config, Space(), backend, size).grid for size in (8, 200, 800, 1920)] == grids
+    paper = replace(config, recipe="paper", seconds=1e5)
+    assert Diver.complete(paper, Space(), backend, 800).grid == 256
 
 
 def test_a_grid_beyond_memory_is_refused(small_scene, tmp_path, monkeypatch):
@@ -273,14 +293,18 @@ def test_only_the_papers_sparsity_pulls_empty_voxels_toward_zero(small_scene, re
     assert model.predict(batch.rays, batch.jitter).penalty > 0
 
 
-def test_smoothing_shrinks_as_pixels_outnumber_vertices(small_scene):
-    model, moves = trainer_for(small_scene).model, []
-    start = model.features.detach().clone()
-    for share in (0.5, 1, 10):
-        model.features.data.copy_(start)
-        model.maintain(1, 0, RAYS._replace(pixels=round(share * model.recipe.few_pixels * len(start))))
-        moves.append(float((model.features.detach() - start).norm()))
-    assert moves[0] > 0 and moves == pytest.approx([moves[0], moves[0], moves[0] / 10], rel=0.01)
+def test_smoothing_is_rarer_as_pixels_outnumber_vertices(small_scene):
+    model = trainer_for(small_scene).model
+    for share, expected in [(0.5, 10), (1, 10), (5, 2)]:
+        training, moves = (
+            RAYS._replace(pixels=round(share * model.recipe.few_pixels * len(model.features))),
+            0,
+        )
+        for step in range(80):
+            before = model.features.detach().clone()
+            model.maintain(step, 0, training)
+            moves += not torch.equal(before, model.features)
+        assert moves == expected
 
 
 def test_the_model_and_its_optimiser_take_few_launches(device, monkeypatch):
