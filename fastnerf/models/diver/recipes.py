@@ -58,14 +58,13 @@ def _of_photographs(config: Config, space: Space) -> DiverRecipe:
     return DiverRecipe(
         eighth=(config.grid or 0) > 128,
         feature_rate=0.1,
-        by_rows=False,
         smoothing=0.2,
         spread=2e-2,
         nearness=1e-2 if space.kind == "forward" else 5e-3,
         first_blur=1.0,
         last_blur=0.1,
-        # The distance has no end of faint voxels, and this many make a file of about 50 MB.
-        most_vertices=int(1.4e6 * max((config.grid or 0) / WIDEST[space.kind], 1) ** 2),
+        # The distance has no end of faint voxels, and this many make a file of under 100 MB.
+        most_vertices=int(2.5e6 * max((config.grid or 0) / WIDEST[space.kind], 1) ** 2),
     )
 
 
