@@ -159,7 +159,8 @@ def _migrated(content: dict[str, Any]) -> dict[str, Any]:
         content["config"] |= {"check_cameras": False, "mask_meaning": "listed"}  # as its scene was read
     content["recipe"] = {"depth": 0} | content["recipe"]  # a run that began without depths resumes so
     if content["config"].get("method", "nerf") != "nerf":  # likewise one that began with Adam and halves
-        content["recipe"] = {"by_rows": False, "as_bytes": False, "eighth": False} | content["recipe"]
+        former = {"by_rows": False, "as_bytes": False, "eighth": False, "steady": 0}
+        content["recipe"] = former | content["recipe"]
     return content
 
 

@@ -151,7 +151,8 @@ class Diver(Model):
     def rate(self, step: int, progress: float) -> float:
         warm_up, hold, floor = self.recipe.warm_up, self.recipe.hold, self.recipe.floor
         rising, falling = (step - self.began + 1) / max(warm_up, 1), (1 - progress) / max(1 - hold, 1e-9)
-        return min(1, rising) * min(1, max(floor, falling))
+        ageing = math.sqrt(self.recipe.steady / max(step, self.recipe.steady)) if self.recipe.steady else 1
+        return min(1, rising) * min(1, max(floor, falling)) * ageing
 
     @torch.no_grad()
     def maintain(self, step: int, progress: float, training: TrainingRays) -> bool:

@@ -16,7 +16,7 @@ class DiverRecipe(Recipe):
 
     rate: float = 5e-3  # the decoder's
     stop: float = 1e-3
-    feature_rate: float = 0.06
+    feature_rate: float = 0.1
     by_rows: bool = True  # features train by RMSprop, with one mean square a vertex; otherwise by Adam
     generator_rate: float = 1e-3
     muon: bool = True  # for the decoder's matrices; otherwise plain Adam trains everything at `rate`
@@ -24,6 +24,7 @@ class DiverRecipe(Recipe):
     warm_up: int = 20
     hold: float = 0.3
     floor: float = 0.02
+    steady: int = 0  # if not zero, the steps after which the rate also falls as 1/√step
     sparsity: float = 1e-5  # the penalty's weight
     # It spares negative density. At fast rates, pulling that up makes voxels flicker through the culls.
     rectified: bool = True
@@ -57,7 +58,6 @@ def _of_photographs(config: Config, space: Space) -> DiverRecipe:
     """
     return DiverRecipe(
         eighth=(config.grid or 0) > 128,
-        feature_rate=0.1,
         smoothing=0.2,
         spread=2e-2,
         nearness=1e-2 if space.kind == "forward" else 5e-3,
@@ -70,8 +70,8 @@ def _of_photographs(config: Config, space: Space) -> DiverRecipe:
 
 def recipe(config: Config, space: Space) -> DiverRecipe:
     if config.recipe == "fast":
-        bounded = space.kind == "bounded"
-        return DiverRecipe(eighth=(config.grid or 0) > 256) if bounded else _of_photographs(config, space)
+        of_object = DiverRecipe(rate=7e-3, feature_rate=0.05, steady=1500, eighth=(config.grid or 0) > 256)
+        return of_object if space.kind == "bounded" else _of_photographs(config, space)
     return DiverRecipe(
         rate=5e-4,
         stop=0,

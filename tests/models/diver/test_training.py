@@ -116,6 +116,12 @@ def test_a_large_grid_starts_at_an_eighth_and_passes_through_every_size():
     assert [stage.coarseness for stage in model.stages] == [8, 4, 2, 1, 1, 1]
 
 
+@pytest.mark.parametrize(("recipe", "share"), [("fast", 0.5), ("paper", 1)])
+def test_only_the_fast_recipes_rate_falls_with_the_root_of_the_step(recipe, share):
+    model = Diver(Config(method="diver32", recipe=recipe, grid=8), Space(), CPU)
+    assert [model.rate(step, 0.1) for step in (100, 1500, 6000)] == [1, 1, share]
+
+
 def test_rounding_features_to_bytes_keeps_the_picture(trained):
     halves = Diver(trained.config, trained.space, CPU, replace(trained.model.recipe, as_bytes=False))
     halves.restore(trained.model.state_dict())
