@@ -29,6 +29,7 @@ class NerfaccRecipe(FastNerf):
         self.options = render_torch.Options(backend.dtype, stop=1e-4)
         self.occupancy.step.fill_(STEP)
         self.occupancy.grid.zero_()
+        self.occupancy.occupied = self.occupancy.grid == 0  # its cells have no parts
 
     def predict(self, rays, jitter):
         result = self._render(self.occupancy.march(rays, jitter))

@@ -73,7 +73,7 @@ class Renderer(nn.Module):
         made.space, made.network = run.space, copy.deepcopy(model.network)
         made.occupancy = copy.deepcopy(model.occupancy) if isinstance(model, FastNerf) else None
         if made.occupancy:
-            made.occupancy.adopt_finest()
+            made.occupancy.restore(made.occupancy.export())
         return made
 
     def forward(

@@ -27,7 +27,7 @@ from fastnerf.runs.run import Run
 from fastnerf.runs.tensors import Position, read_tensors, reading, section, write_tensors
 from fastnerf.scenes import Scene, load_scene
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST, CAMERAS, MODEL, RESUME = (
     "run.json",
     "cameras.safetensors",
@@ -157,10 +157,14 @@ def _migrated(content: dict[str, Any]) -> dict[str, Any]:
     if content["format"] == 1:
         content |= {"recipe": {}, "history": [], "images": {}}
         content["config"] |= {"check_cameras": False, "mask_meaning": "listed"}  # as its scene was read
-    content["recipe"] = {"depth": 0} | content["recipe"]  # a run that began without depths resumes so
-    if content["config"].get("method", "nerf") != "nerf":  # likewise one that began with Adam and halves
-        former = {"by_rows": False, "as_bytes": False, "eighth": False, "steady": 0}
-        content["recipe"] = former | content["recipe"]
+    if content["format"] <= 2:  # a run keeps the encoding, the priors and the kind of features it began with
+        recipe = content["recipe"] = {"depth": 0} | content["recipe"]
+        if content["config"]["method"] != "nerf":
+            recipe |= {"by_rows": False, "as_bytes": False, "eighth": False, "steady": 0}
+            recipe.pop("muon", None)
+        elif content["config"]["recipe"] == "fast":
+            recipe |= {"first_octave": 0, "octave_step": 1}
+            recipe.pop("tighten", None)
     return content
 
 

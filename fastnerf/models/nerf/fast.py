@@ -26,7 +26,9 @@ class FastNerf(Model):
 
     def __init__(self, config: Config, space: Space, backend: Backend, recipe: Recipe | None = None) -> None:
         super().__init__(config, space, backend, recipe)
-        self.network = Network(config, space, smooth=True, density_bias=math.log(self.recipe.first_density))
+        octaves = field_torch.Octaves(self.recipe.first_octave, self.recipe.octave_step)
+        self.network = Network(config, space, True, math.log(self.recipe.first_density), octaves)
+        self.network.fade(self.recipe.fade)
         self.occupancy = Occupancy(space, self.recipe, backend)
         self.register_buffer("strengths", torch.zeros(2), persistent=False)
         self.register_buffer("blur", torch.zeros(()), persistent=False)
@@ -100,7 +102,7 @@ class FastNerf(Model):
     @torch.no_grad()
     def maintain(self, step: int, progress: float, training: TrainingRays) -> bool:
         if progress >= 1:
-            self.occupancy.finish(self.network.field())
+            self.occupancy.finish()
             return False
         recipe = self.recipe
         if recipe.distortion or recipe.nearness or recipe.view_blur:
@@ -117,7 +119,7 @@ class FastNerf(Model):
         return False
 
     def export(self) -> dict[str, Tensor]:
-        grid = {"occupancy.occupied": self.occupancy.finest, "occupancy.step": self.occupancy.step}
+        grid = {f"occupancy.{name}": x for name, x in self.occupancy.export().items()}
         return self.network.state_dict(prefix="network.") | grid
 
     def restore(self, tensors: dict[str, Tensor]) -> None:

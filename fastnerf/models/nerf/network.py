@@ -6,16 +6,18 @@ from torch import Tensor, nn
 from fastnerf.config import Config
 from fastnerf.core.backend import Backend
 from fastnerf.core.space import Space
-from fastnerf_kernels.nerf.field_torch import DEPTH, SKIP, VIEW_WIDTH, WIDTH, Field
+from fastnerf_kernels.nerf.field_torch import DEPTH, OCTAVES, SKIP, VIEW_WIDTH, WIDTH, Field, Octaves
 
 Layers = dict[str, tuple[Tensor, Tensor]]  # weight [in, out] and bias, by name
 TRUNK = [str(layer) for layer in range(DEPTH)]
 
 
 class Network(nn.Module):
-    def __init__(self, config: Config, space: Space, smooth: bool, density_bias: float) -> None:
+    def __init__(
+        self, config: Config, space: Space, smooth: bool, density_bias: float, octaves: Octaves = OCTAVES
+    ) -> None:
         super().__init__()
-        self.smooth, self.radius = smooth, space.radius
+        self.smooth, self.radius, self.octaves = smooth, space.radius, octaves
         positions, directions = 3 + 6 * config.pos_freqs, 3 + 6 * config.dir_freqs
         shapes = dict.fromkeys(TRUNK, (WIDTH, WIDTH)) | {"0": (positions, WIDTH)}
         shapes[str(SKIP)] = (positions + WIDTH, WIDTH)
@@ -30,6 +32,13 @@ class Network(nn.Module):
             self.biases[name] = torch.zeros(shape[1])
         self.biases["density" if config.view_dirs else "output"].data[-1] = density_bias
 
+    @torch.no_grad()
+    def fade(self, gain: float) -> None:
+        """Scale the weights on each frequency of the positions by `gain` more than on the one before."""
+        bands = gain ** torch.arange((len(self.weights["0"]) - 3) // 6)
+        for layer in (0, SKIP):
+            self.weights[str(layer)].copy_(self.field().with_bands(bands).weights[layer])
+
     def layers(self) -> Layers:
         return {name: (weight, self.biases[name]) for name, weight in self.weights.items()}
 
@@ -42,7 +51,7 @@ class Network(nn.Module):
     def field(self) -> Field:
         heads = ["density", "view", "colour", "feature"] if "view" in self.weights else ["output"]
         weights, biases = (tuple(x[name] for name in TRUNK + heads) for x in (self.weights, self.biases))
-        return Field(weights, biases, self.smooth, self.radius)
+        return Field(weights, biases, self.smooth, self.radius, self.octaves)
 
 
 def density_noise(deviation: float, t: Tensor) -> Tensor | None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -18,6 +19,8 @@ from fastnerf_kernels.nerf.render_torch import Options, Samples
 LENGTH = 1024  # most samples a ray; the shortest step crosses the box's diagonal in as many
 FIRST_LENGTH = 16  # likewise for the first, longest step
 ENOUGH_RAYS = 24  # per square of the grid's side, to tell which cells none stops in
+# A part is carved away once rays have found it empty in this many periods in a row; sooner if never full.
+CREDIT, FIRST_CREDIT = 12, 3
 
 
 class Occupancy(nn.Module):
@@ -25,14 +28,18 @@ class Occupancy(nn.Module):
 
     Training starts with every cell occupied and a long step, which costs little and needs no alpha. As cells
     empty and surfaces turn opaque, rays use fewer samples, and the step shrinks to spend them again.
+
+    Probes of the field decide which cells are occupied. Within those, training's own samples carve away the
+    empty parts, at no cost in network evaluations.
     """
 
-    grid: Tensor  # this and the next three are an `Evidence`
+    grid: Tensor  # this and the next four are an `Evidence`
     stopped: Tensor
     rays: Tensor
+    marks: Tensor
     spent: Tensor
-    occupied: Tensor  # [G, G, G] bool; updated in place, since a CUDA graph reads it
-    tight: Tensor | None  # the same but twice as fine, for rendering once training has finished
+    credit: Tensor  # [F, F, F] uint8, of each part
+    occupied: Tensor  # [F, F, F] bool; updated in place, since a CUDA graph reads it
     box: Tensor
     step: Tensor
 
@@ -44,30 +51,35 @@ class Occupancy(nn.Module):
         self.register_buffer("step", torch.tensor(self.diagonal / FIRST_LENGTH))
         self.register_buffer("rays", torch.tensor(0))
         self.register_buffer("spent", torch.tensor([0, 0]))
-        self.reset(recipe.grid)
+        self.reset(recipe.grid, recipe.grid * recipe.split)
 
-    def reset(self, size: int) -> None:
-        """Make every cell occupied, until its first probe."""
-        self.register_buffer("grid", self.box.new_full((size,) * 3, 1.1 * self.recipe.threshold))
-        self.register_buffer("occupied", self.grid > 0)
+    def reset(self, cells: int, parts: int) -> None:
+        """Make everything occupied, until its first probe."""
+        self.register_buffer("grid", self.box.new_full((cells,) * 3, 1.1 * self.recipe.threshold))
         self.register_buffer("stopped", torch.zeros_like(self.grid))
-        self.register_buffer("tight", None)
+        self.register_buffer("marks", self.box.new_zeros((parts,) * 3, dtype=torch.uint8))
+        self.register_buffer("credit", torch.full_like(self.marks, FIRST_CREDIT))
+        self.register_buffer("occupied", torch.ones_like(self.marks, dtype=torch.bool))
+
+    def export(self) -> dict[str, Tensor]:
+        """What rendering needs."""
+        return {"bits": torch.from_numpy(np.packbits(self.occupied.cpu().numpy())), "step": self.step}
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
-        """Take on a `state_dict()`, or only `finest` (as "occupied") and the step."""
-        tensors = dict(tensors)
-        self.reset(len(tensors.get("grid", tensors["occupied"])))
-        if "witnesses" in tensors:  # format 1, where `spent` was a running mean
-            tensors |= {"rays": tensors.pop("witnesses"), "spent": self.spent}
-            if len(tight := tensors["occupied"]) > len(self.grid):
-                tensors |= {"tight": tight, "occupied": F.max_pool3d(tight[None].float(), 2)[0] > 0}
-        if "tight" in tensors:
-            self.tight = self.occupied.new_empty((2 * len(self.grid),) * 3)
-        self.load_state_dict(self.state_dict() | {"step": tensors["step"]} | tensors)
-
-    @property
-    def finest(self) -> Tensor:
-        return self.occupied if self.tight is None else self.tight
+        """Take on a `state_dict()`, or what it takes to train on from an `export()`."""
+        if "bits" in tensors:
+            parts, bits = round((8 * len(tensors["bits"])) ** (1 / 3)), np.unpackbits(tensors["bits"].numpy())
+            occupied = torch.from_numpy(bits).view(torch.bool).view(parts, parts, parts)
+        else:  # format 2 kept a finer grid beside it, and format 1 in its place
+            occupied = tensors.get("tight", tensors["occupied"])
+        cells = len(tensors["grid"]) if "grid" in tensors else self.recipe.grid
+        self.reset(cells, max(len(occupied), 2 * cells))
+        self.step.copy_(tensors["step"])
+        self.occupied.copy_(occupied if occupied.shape == self.occupied.shape else _doubled(occupied))
+        self.credit.copy_(self.occupied).mul_(CREDIT)
+        self.grid.copy_(self._by_cell(self.occupied).any(3).any(1).unflatten(2, (cells, -1)).any(3))
+        if "marks" in tensors:
+            self.load_state_dict(tensors)
 
     @property
     def options(self) -> Options:
@@ -86,7 +98,7 @@ class Occupancy(nn.Module):
         step = self.step
         if jitter is None:
             step = step.clamp(max=2 * self.diagonal / LENGTH).maximum(step / 2)
-        grid = self.finest, self.box, self.space.radius, self.space.near * self.space.scale
+        grid = self.occupied, self.box, self.space.radius, self.space.near * self.space.scale
         t, delta, count = self.backend.op(occupancy_torch.march)(
             rays.origins, rays.directions, jitter, step, *grid, LENGTH
         )
@@ -94,10 +106,12 @@ class Occupancy(nn.Module):
 
     def contains(self, points: Tensor) -> Tensor:  # [N, 3] contracted -> [N] bool
         inside = ((points >= self.box[0]) & (points <= self.box[1])).all(dim=1)
-        return inside & self.finest.flatten()[occupancy_torch.cells_of(points, self.box, len(self.finest))]
+        return (
+            inside & self.occupied.flatten()[occupancy_torch.cells_of(points, self.box, len(self.occupied))]
+        )
 
     def observe(self, rays: Rays, t: Tensor, weights: Tensor, u: Tensor) -> None:  # u: [R] uniform in [0, 1)
-        evidence = occupancy_torch.Evidence(self.grid, self.stopped, self.rays, self.spent)
+        evidence = occupancy_torch.Evidence(self.grid, self.stopped, self.rays, self.marks, self.spent)
         observe_ = self.backend.op(occupancy_torch.observe_)
         observe_(
             evidence, *rays[:2], t, weights.detach(), u, self.step, self.box, self.space.radius, self.width
@@ -106,11 +120,10 @@ class Occupancy(nn.Module):
     @torch.no_grad()
     def maintain(self, step: int, field: Callable[[], Field], budget: float) -> None:
         """Upkeep before each training step. `budget` is in samples a ray."""
-        if self.tight is not None:
-            self.tight = None
         period, sweep = (8, 5) if step < 200 else (16, 11)  # sweeps share no factor with the grid's side
         if step % period == 0 and step >= 32:
             self.refresh(step // period, sweep, field())
+            self.carve(step // period, sweep=11)
         if step % 8 == 0:
             self.adapt(budget)
 
@@ -123,8 +136,17 @@ class Occupancy(nn.Module):
         refresh_ = self.backend.op(occupancy_torch.refresh_)
         refresh_(self.grid, cells, jitter, field, self.box, self.width, self.recipe.decay, self.options)
         distributed.maximum_(self.grid)
+
+    def carve(self, turn: int, sweep: int) -> None:
+        """Settle the marks. One carved part in `sweep` is sampled all the same, so that it can come back."""
+        marks = distributed.maximum_(self.marks)
+        self.credit.clamp_(min=marks & occupancy_torch.SEEN).sub_(marks & occupancy_torch.SEEN)
+        self.credit.clamp_(min=(marks & occupancy_torch.HIT).mul_(CREDIT // occupancy_torch.HIT))
+        marks.zero_()
+        self.occupied.copy_(self.credit)
+        self.occupied.view(-1)[turn % sweep :: sweep] = True
         # Half the mean is below some cell, so the grid never empties.
-        torch.ge(self.grid, (self.grid.mean() / 2).clamp(max=self.recipe.threshold), out=self.occupied)
+        self._keep(self.grid >= (self.grid.mean() / 2).clamp(max=self.recipe.threshold))
 
     def adapt(self, budget: float) -> None:
         """Move the step toward the one that spends `budget` samples a ray."""
@@ -134,37 +156,30 @@ class Occupancy(nn.Module):
         self.step.mul_((spent[0] / (budget * spent[1])).nan_to_num(1).sqrt().clamp(0.8, 1.1))
         self.step.clamp_(self.diagonal / LENGTH, self.diagonal / FIRST_LENGTH)
 
-    def adopt_finest(self) -> None:
-        """Become what a model file holds, ready to train on: `finest`, with optical depths to match."""
-        self.restore({"occupied": self.finest, "step": self.step})
-        self.grid.copy_(self.occupied)
-
     def forget(self) -> None:
         self.stopped.zero_()
         self.rays.zero_()
 
-    def finish(self, field: Field) -> None:
-        """Drop cells that no ray has stopped in or beside since `forget`.
+    def finish(self) -> None:
+        """Drop carved parts, and the cells that no ray has stopped in or beside since `forget`.
 
         Training never constrained the field there, and new views would see it as floaters.
         """
         size = len(self.grid)
         near = F.max_pool3d(distributed.maximum_(self.stopped)[None], 3, stride=1, padding=1)[0] > 0
-        enough = self.rays * distributed.size() >= ENOUGH_RAYS * size**2 and near.any()
-        if enough and self.recipe.culled:
+        if self.rays * distributed.size() >= ENOUGH_RAYS * size**2 and near.any():
             margin = round(size * max(1 - self.recipe.culled, 0) / 2)
             inner = (slice(margin, size - margin),) * 3
-            self.occupied[inner] &= near[inner]
-            # After training on a shorter step, parts may be thinner than the probes are apart.
-            if self.recipe.tighten and self.step > self.width / 6:
-                self.tighten(field)
+            self._keep(F.pad(near[inner], (margin,) * 6, value=True))
+            self.occupied.logical_and_(self.credit)
 
-    def tighten(self, field: Field) -> None:
-        """Halve the cells and drop the empty halves. A coarse grid then renders 1.5 times as fast."""
-        grid = F.interpolate(self.occupied[None, None].float(), scale_factor=2)[0, 0]
-        cells, refresh_ = grid.flatten().nonzero()[:, 0].int(), self.backend.op(occupancy_torch.refresh_)
-        grid.zero_()
-        for probe in grid.new_tensor([[1, 1, 1], [3, 3, 1], [3, 1, 3], [1, 3, 3]]) / 4:
-            refresh_(grid, cells, probe.expand(len(cells), 3), field, self.box, self.width, 1.0, self.options)
-        if (grid > self.recipe.threshold).any():
-            self.tight = grid > self.recipe.threshold
+    def _by_cell(self, parts: Tensor) -> Tensor:  # [F, F, F] -> [G, F / G, G, F / G, F]
+        return parts.unflatten(1, (len(self.grid), -1)).unflatten(0, (len(self.grid), -1))
+
+    def _keep(self, cells: Tensor) -> None:  # [G, G, G] bool
+        rows = cells.repeat_interleave(len(self.occupied) // len(cells), dim=2)
+        self._by_cell(self.occupied).logical_and_(rows[:, None, :, None])
+
+
+def _doubled(grid: Tensor) -> Tensor:
+    return grid.repeat_interleave(2, 0).repeat_interleave(2, 1).repeat_interleave(2, 2)

@@ -10,7 +10,7 @@ from fastnerf.models.recipe import Recipe, exposure_rate
 
 @dataclass(frozen=True, kw_only=True)
 class NerfRecipe(Recipe):
-    cutoff: float  # of the mean sample's gradient, below which one is dropped
+    cutoff: float  # of the mean sample's gradient, below which one is dropped or raised by lot
     first_density: float  # everywhere
     density_noise: float  # the paper adds it to raw density in forward-facing photographs
 
@@ -21,7 +21,7 @@ class FastRecipe(NerfRecipe):
     # long run's weights in fp16's range, and also to zero over the last `fall` of the budget.
     warm_up: int = 20
     steady: int = 1000
-    fall: float = 0.7
+    fall: float = 0.95
     # More rays are worth more than finer steps at first, and less as the picture sharpens. So samples a ray
     # stay at `first_samples` for `first_rays`, and then grow as rays ** `growth`.
     first_samples: float = 8
@@ -29,11 +29,17 @@ class FastRecipe(NerfRecipe):
     growth: float = 0.4
     most_samples: int = 64
 
+    # The positions' encoding spends no frequency on waves longer than the box. A new network's weights on
+    # each frequency are `fade` times those on the one before, so that it starts smooth.
+    first_octave: float = 2.0
+    octave_step: float = 0.78125
+    fade: float = 0.7
+
     grid: int = 64  # cells along each side
+    split: int = 2  # parts along each side of a cell; training rays carve away the empty ones
     threshold: float = 0.02  # optical depth across a cell, below which it is empty
     decay: float = 0.6  # of a cell's value at each probe; an opaque cell outlasts seven probes that miss
     culled: float = 1.0  # share of each side, about the middle, in which unseen cells are dropped at the end
-    tighten: bool = True  # and the rest halved
 
     # Weights of the penalties on photographs' geometry, and of the blur on view directions.
     distortion: float = 0.0
@@ -43,6 +49,8 @@ class FastRecipe(NerfRecipe):
     def __post_init__(self) -> None:
         if not 4 <= self.grid <= 512:
             raise ValueError(f"the recipe's grid must be from 4 to 512, not {self.grid}")
+        if self.split not in (2, 4, 8) or self.grid * self.split > 1024:
+            raise ValueError(f"the recipe's split must be 2, 4 or 8, for up to 1024 parts, not {self.split}")
         if not self.first_density:
             raise ValueError("the recipe's first_density must be positive")
 
@@ -69,21 +77,19 @@ def paper(space: Space) -> NerfRecipe:
 
 
 def fast(config: Config, space: Space) -> FastRecipe:
-    grid = 128 if (config.batch_rays or 0) >= 2048 else 64  # so that probes cost a small share of a step
     # The distance behind photographs is never culled: a guess there looks better than a hole.
     of_space: dict[str, dict] = {
-        "bounded": {"tighten": grid < 128},
-        "forward": {"tighten": False, "culled": 0.0, "distortion": 3e-3},
-        "unbounded": {"tighten": False, "culled": 0.75, "distortion": 3e-3}
-        | {"nearness": 3e-3, "view_blur": 2.0},
+        "bounded": {},
+        "forward": {"culled": 0.0, "distortion": 3e-3},
+        "unbounded": {"culled": 0.75, "distortion": 3e-3, "nearness": 3e-3, "view_blur": 2.0},
     }
     return FastRecipe(
-        rate=6e-3,
+        rate=8e-3,
         stop=5e-3,
-        cutoff=0.1,
+        cutoff=1.0,
         exposure_rate=exposure_rate(space),
         first_density=1 / math.e,
         density_noise=0.0,
-        grid=grid,
+        split=4 if (config.batch_rays or 0) >= 2048 else 2,  # few rays would not reach every part
         **of_space[space.kind],
     )

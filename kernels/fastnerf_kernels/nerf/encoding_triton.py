@@ -47,12 +47,20 @@ def sine_and_cosine(angle: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def encode(vector: tl.tuple, start: tl.tensor) -> tl.tensor:  # [lanes] each -> [lanes, PIECE] fp16
+def encode(
+    point: tl.tuple,  # [lanes] each
+    view: tl.tuple,
+    viewed: tl.tensor,  # which of the two to encode
+    start: tl.tensor,
+    AT: tl.constexpr,
+) -> tl.tensor:  # [lanes, PIECE] fp16
     """Columns from `start` on, in `layout.encoding_order`. Padding is finite, and meets rows of zeros."""
-    x, y, z = vector[0][:, None], vector[1][:, None], vector[2][:, None]
+    x, y = tl.where(viewed, view[0], point[0])[:, None], tl.where(viewed, view[1], point[1])[:, None]
+    z = tl.where(viewed, view[2], point[2])[:, None]
     pair = start // 2 + tl.arange(0, PIECE // 2)[None, :]
     wave = tl.maximum(pair - 2, 0)
-    frequency = (1 << tl.minimum(wave // 3, 15)).to(tl.float32)
+    first, step = tl.where(viewed, 0.0, AT.first_octave), tl.where(viewed, 1.0, AT.octave_step)
+    frequency = tl.exp2(first + step * tl.minimum(wave // 3, 15))
     sine, cosine = sine_and_cosine(tl.where(wave % 3 == 0, x, tl.where(wave % 3 == 1, y, z)) * frequency)
     even, odd = tl.where(pair < 2, tl.where(pair == 0, x, z), sine), tl.where(pair == 0, y, cosine)
     return tl.interleave(even.to(tl.float16), odd.to(tl.float16))

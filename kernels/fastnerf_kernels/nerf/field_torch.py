@@ -14,6 +14,16 @@ HEAD, VIEW, COLOUR, FEATURE = 8, 9, 10, 11
 MAX_EXPONENT = 15.0  # of a smooth density: opaque over any step, and far from overflow
 
 
+class Octaves(NamedTuple):
+    """The kth frequency of an encoding is 2 ** (first + k * step). The defaults are the paper's."""
+
+    first: float = 0.0
+    step: float = 1.0
+
+
+OCTAVES = Octaves()
+
+
 class Field(NamedTuple):
     """Layers 0 to 7 are the trunk; SKIP takes [encoding, h]. Then HEAD gives density, VIEW takes
     [feature, encoded direction], and COLOUR ends. Without view dependence HEAD is the last, and gives colour
@@ -23,6 +33,7 @@ class Field(NamedTuple):
     biases: tuple[Tensor, ...]  # [out]
     smooth: bool = False  # density is exp(raw_sigma), not ReLU
     radius: float = 0.0  # points beyond this cube are contracted; 0 for none
+    octaves: Octaves = OCTAVES  # of the positions' encoding
 
     @property
     def position_inputs(self) -> int:
@@ -67,19 +78,15 @@ class Field(NamedTuple):
 
 @cache
 @torch.inference_mode(False)  # a later caller may want gradients
-def _columns(inputs: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Each encoded column's frequency, and whether it is a cosine."""
-    triple = torch.arange(inputs, device=device) // 3 - 1
-    return 2.0 ** (triple // 2).clamp(min=0), triple % 2 == 1
+def _frequencies(count: int, octaves: Octaves, device: torch.device) -> Tensor:
+    return 2.0 ** (octaves.first + octaves.step * torch.arange(count, device=device))
 
 
-def encode(x: Tensor, inputs: int) -> Tensor:  # [N, 3] -> [N, inputs], where inputs = 3 + 6 L
+def encode(x: Tensor, inputs: int, octaves: Octaves = OCTAVES) -> Tensor:  # [N, 3] -> [N, inputs = 3 + 6 L]
     """[x, sin x, cos x, sin 2x, cos 2x, ...] (NeRF, eq. 4, without π as in the release)."""
-    frequency, cosine = _columns(inputs, x.device)
-    angle = x.repeat(1, inputs // 3) * frequency
-    encoded = torch.where(cosine, angle.cos(), angle.sin())
-    encoded[:, :3] = x
-    return encoded
+    axes = x.T.contiguous()  # so that every operation runs along the samples
+    angle = axes * _frequencies(inputs // 6, octaves, x.device)[:, None, None]
+    return torch.cat([axes, torch.stack([angle.sin(), angle.cos()], dim=1).flatten(0, 2)]).T
 
 
 def contract(points: Tensor, radius: float) -> Tensor:  # [..., 3]
@@ -91,7 +98,7 @@ def contract(points: Tensor, radius: float) -> Tensor:  # [..., 3]
 
 
 def trunk(field: Field, points: Tensor) -> Tensor:  # [N, 3], already contracted -> [N, WIDTH]
-    h = encoded = encode(points, field.position_inputs).to(field.weights[0].dtype)
+    h = encoded = encode(points, field.position_inputs, field.octaves).to(field.weights[0].dtype).contiguous()
     for layer in range(DEPTH):
         x = torch.cat([encoded, h], dim=1) if layer == SKIP else h
         h = dense_relu(x, field.weights[layer], field.biases[layer])

@@ -71,9 +71,7 @@ def ring(
             encoded = row + WIDTH
             bias = tl.load(biases_ptr + tl.minimum(layer + 1, HEAD) * WIDTH + column)
         if row >= encoded:
-            x = tl.where(layer == HEAD, view[0], point[0])
-            y = tl.where(layer == HEAD, view[1], point[1])
-            h0 = encode((x, y, tl.where(layer == HEAD, view[2], point[2])), row - encoded)
+            h0 = encode(point, view, layer == HEAD, row - encoded, AT)
         total = tl.dot(h0, slab, total)
         h0, h1, h2 = h1, h2, h3
     hidden, outputs = halves(total)
@@ -134,8 +132,7 @@ def relay(
     position_ptr, hidden_ptr = row_ptr + VIEW_WIDTH, row_ptr + AT.hidden
     for start in range(0, AT.positions + AT.directions, PIECE):
         viewed = start >= AT.positions
-        x, y = tl.where(viewed, view[0], point[0]), tl.where(viewed, view[1], point[1])
-        piece = encode((x, y, tl.where(viewed, view[2], point[2])), start - tl.where(viewed, AT.positions, 0))
+        piece = encode(point, view, viewed, start - tl.where(viewed, AT.positions, 0), AT)
         store_tile(position_ptr + start, piece)
     first = product(biased(biases_ptr, LANES, WIDTH), position_ptr, matrices_ptr, AT.positions, SLAB, STAGES)
     store_tile(hidden_ptr, relu(first))

@@ -28,7 +28,7 @@ LAYERS = DEPTH + 1
 
 
 class Layout(NamedTuple):
-    """A compile-time constant of every kernel that runs the network. Fields are P, D and offsets."""
+    """A compile-time constant of every kernel that runs the network. P, D, offsets and `Octaves`."""
 
     positions: int
     directions: int
@@ -38,6 +38,8 @@ class Layout(NamedTuple):
     colour: int
     biases: int
     hidden: int  # in a row of activations
+    first_octave: float
+    octave_step: float
 
     @staticmethod
     def of(field: Field) -> "Layout":
@@ -46,9 +48,8 @@ class Layout(NamedTuple):
             -(-(n + 1) // PIECE) * PIECE if n else 0 for n in (field.position_inputs, field.direction_inputs)
         )
         end = 2 * p + DEPTH * WIDTH
-        return Layout(
-            p, d, p + SKIP * WIDTH, end - WIDTH, end, end + d, end + d + VIEW_WIDTH, VIEW_WIDTH + p + d
-        )
+        offsets = p + SKIP * WIDTH, end - WIDTH, end, end + d, end + d + VIEW_WIDTH, VIEW_WIDTH + p + d
+        return Layout(p, d, *offsets, *field.octaves)
 
     def matrix(self, layer: int) -> int:
         """The first of the rows that take the layer before this one."""

@@ -18,7 +18,8 @@ from fastnerf_kernels.nerf.render_torch import Options, Samples
 
 RAYS, BLOCK = tl.constexpr(4), tl.constexpr(32)  # a tile is rays by consecutive samples
 PROGRAMS = tl.constexpr(1024)  # at most
-LARGEST = tl.constexpr(render_torch.LARGEST)
+LARGEST, LOTS = tl.constexpr(render_torch.LARGEST), tl.constexpr(render_torch.LOTS)
+RAY_STEP, SAMPLE_STEP = tl.constexpr(render_torch.RAY_STEP), tl.constexpr(render_torch.SAMPLE_STEP)
 
 
 class Live(NamedTuple):
@@ -111,7 +112,7 @@ def list_kernel(
     reached_ptr: tl.tensor,
     sizes_ptr: tl.tensor,
     counts_ptr: tl.tensor,  # [programs] live samples of each
-    samples_ptr: tl.tensor,  # None in the first launch, which only counts
+    samples_ptr: tl.tensor,  # None in the first launch, which only counts; the second also raises `d_raw`
     total_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     rays: tl.tensor,
@@ -122,7 +123,7 @@ def list_kernel(
     program = tl.arange(0, PROGRAMS)
     exists = program < tl.num_programs(0)
     number = tl.sum(tl.load(sizes_ptr + 2 * PROGRAMS + program, exists, other=0.0))
-    least = tl.sum(tl.load(sizes_ptr + program, exists, other=0.0)) * (cutoff / tl.maximum(number, 1.0))
+    bound = tl.sum(tl.load(sizes_ptr + program, exists, other=0.0)) * (cutoff / tl.maximum(number, 1.0))
     place = 0
     if samples_ptr is not None:
         place = tl.sum(tl.load(counts_ptr + program, program < tl.program_id(0), other=0))
@@ -134,11 +135,14 @@ def list_kernel(
         blocks = tl.cdiv(tl.max(reached), BLOCK)
         while blocks > 0:
             sample, used = ray * length + index, index < reached
-            d_raw = tl.load(
-                d_raw_ptr + 4 * sample[:, None] + tl.arange(0, 4)[None, :], used[:, None], other=0.0
-            )
-            live = (used & ~(tl.sum(tl.abs(d_raw), axis=1) <= least)).to(tl.int32)
+            row_ptr = d_raw_ptr + 4 * sample[:, None] + tl.arange(0, 4)[None, :]
+            d_raw = tl.load(row_ptr, used[:, None], other=0.0)
+            size = tl.sum(tl.abs(d_raw), axis=1)
+            lot = ((ray % LOTS * RAY_STEP + index * SAMPLE_STEP) & (LOTS - 1)) + 0.5
+            live = (used & ~(size <= lot * (bound / LOTS))).to(tl.int32)
             if samples_ptr is not None:
+                raised = (live != 0) & (size < bound)
+                tl.store(row_ptr, d_raw * (bound / tl.where(raised, size, 1.0))[:, None], raised[:, None])
                 tl.store(samples_ptr + place + tl.cumsum(live, axis=0) - 1, sample, live != 0)
             place, index, blocks = place + tl.sum(live), index + BLOCK, blocks - 1
         first += RAYS

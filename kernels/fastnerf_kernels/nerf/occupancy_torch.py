@@ -9,6 +9,8 @@ from fastnerf_kernels.nerf.field_torch import Field, contract, density
 from fastnerf_kernels.nerf.render_torch import Options
 
 HORIZON = 0.998  # share of the tail that is sampled; its end is infinitely far
+SEEN, HIT = 1, 2  # bits of a mark: light reached a sample in the cell, and the sample stopped some of it
+HAZE, FAINT = 1.5, 0.02  # a sample stops too little light to count when below this density and this alpha
 
 
 def distance(s: Tensor, last: Tensor, tail: Tensor) -> Tensor:
@@ -79,6 +81,7 @@ class Evidence(NamedTuple):
     grid: Tensor  # [G, G, G] recent optical depth across each cell
     stopped: Tensor  # [G, G, G] the largest weight at which a ray has stopped in each cell
     rays: Tensor  # int64: the rays behind `stopped`
+    marks: Tensor  # [F, F, F] uint8, for a finer grid with an even side
     spent: Tensor  # [2] int64: samples with a weight, and the rays that they lay on
 
 
@@ -95,8 +98,15 @@ def observe_(
     radius: float,
     width: float,  # of a cell
 ) -> None:
-    """Draw where each ray stops, and keep that cell: random probes miss thin parts."""
+    """Mark every lit sample's cell. Draw where each ray stops, and keep that cell: probes miss thin parts."""
     cdf = weights.cumsum(dim=1)
+    ray, index = (weights > 0).nonzero().T
+    weight, marks = weights[ray, index], evidence.marks.view(-1)
+    points = contract(origins[ray] + t[ray, index, None] * directions[ray], radius)
+    cells = cells_of(points, box, len(evidence.marks))
+    marks[cells] |= SEEN
+    marks[cells[weight > (HAZE * step).clamp(max=FAINT) * (1 - cdf[ray, index] + weight)]] |= HIT
+
     index = torch.searchsorted(cdf, u[:, None] * cdf[:, -1:]).clamp(max=t.shape[1] - 1)
     points = contract(origins + t.gather(1, index) * directions, radius)
     cells, weight = (
@@ -106,7 +116,7 @@ def observe_(
     evidence.grid.view(-1).scatter_reduce_(0, cells, weight * (width / step).clamp(max=1), "amax")
     evidence.stopped.view(-1).scatter_reduce_(0, cells, weight, "amax")
     evidence.rays.add_(len(weights))
-    evidence.spent[0] += (weights > 0).sum()
+    evidence.spent[0] += len(ray)
     evidence.spent[1] += len(weights)
 
 

@@ -14,6 +14,8 @@ from fastnerf_kernels.nerf.packing_triton import pack
 from fastnerf_kernels.nerf.render_torch import Options
 
 HORIZON = tl.constexpr(occupancy_torch.HORIZON)
+SEEN, HIT = tl.constexpr(occupancy_torch.SEEN), tl.constexpr(occupancy_torch.HIT)
+HAZE, FAINT = tl.constexpr(occupancy_torch.HAZE), tl.constexpr(occupancy_torch.FAINT)
 
 
 @triton.jit
@@ -96,11 +98,12 @@ def march_kernel(
     tl.store(count_ptr + ray, count)
 
 
-@triton.jit(do_not_specialize=["size", "length"])
+@triton.jit(do_not_specialize=["size", "fine", "length"])
 def observe_kernel(
     grid_ptr: tl.tensor,
     stopped_ptr: tl.tensor,
     rays_ptr: tl.tensor,
+    marks_ptr: tl.tensor,  # as int32, since bytes have no atomics
     spent_ptr: tl.tensor,
     origins_ptr: tl.tensor,
     directions_ptr: tl.tensor,
@@ -111,19 +114,31 @@ def observe_kernel(
     box_ptr: tl.tensor,
     width: tl.tensor,
     size: tl.tensor,
+    fine: tl.tensor,
     length: tl.tensor,
     RADIUS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """A program owns one ray."""
     ray, index = tl.program_id(0), tl.arange(0, BLOCK)
+    origin, direction = load_vector(origins_ptr, ray, ray >= 0), load_vector(directions_ptr, ray, ray >= 0)
     weights = tl.load(weights_ptr + ray * length + index, index < length, other=0.0)
+    least, last = tl.minimum(HAZE * tl.load(step_ptr), FAINT), tl.max(tl.where(weights > 0, index, -1))
+    done, before = 0, 0.0
+    while done <= last:  # few samples are lit, and they come first
+        lane = done + tl.arange(0, 32)
+        own = tl.load(weights_ptr + ray * length + lane, lane <= last, other=0.0)
+        along = tl.load(t_ptr + ray * length + lane, own > 0, other=0.0)
+        marked = cell_of(point_on_ray(origin, direction, along, RADIUS), box_ptr, fine)
+        mark = tl.where(own > least * (1 - (before + tl.cumsum(own)) + own), SEEN + HIT, SEEN)
+        tl.atomic_or(marks_ptr + marked // 4, mark << (8 * (marked % 4)), own > 0, "relaxed")
+        done, before = done + 32, before + tl.sum(own)
+
     cdf = tl.cumsum(weights)
     sample = ray * length + tl.minimum(
         tl.sum((cdf < tl.load(u_ptr + ray) * tl.max(cdf)).to(tl.int32)), length - 1
     )
     weight, t = tl.load(weights_ptr + sample), tl.load(t_ptr + sample)
-    origin, direction = load_vector(origins_ptr, ray, ray >= 0), load_vector(directions_ptr, ray, ray >= 0)
     cell = cell_of(point_on_ray(origin, direction, t, RADIUS), box_ptr, size)
     tl.atomic_max(grid_ptr + cell, weight * tl.minimum(width / tl.load(step_ptr), 1.0), weight > 0, "relaxed")
     tl.atomic_max(stopped_ptr + cell, weight, weight > 0, "relaxed")
@@ -207,11 +222,12 @@ def observe_(
     radius: float,
     width: float,
 ) -> None:
-    (rays, length), size = t.shape, len(evidence.grid)
+    (rays, length), sizes = t.shape, (len(evidence.grid), len(evidence.marks))
+    evidence = evidence._replace(marks=evidence.marks.view(-1).view(torch.int32))
     inputs = (x.contiguous() for x in (origins, directions, t, weights, u, step, box))
     block = max(32, triton.next_power_of_2(length))
     observe_kernel[(rays,)](
-        *evidence, *inputs, width, size, length, radius, block, num_warps=1, enable_fp_fusion=True
+        *evidence, *inputs, width, *sizes, length, radius, block, num_warps=1, enable_fp_fusion=True
     )
 
 

@@ -15,6 +15,8 @@ from fastnerf_kernels.composite_torch import ray_weights
 from fastnerf_kernels.nerf.field_torch import Field, activate, chunk_samples, raw_outputs
 
 LARGEST = 4.0  # raw gradient, once scaled for fp16: it may grow 16,000 times on its way back
+# A sample's lot steps round LOTS by these from ray to ray, and along a ray: irrational shares of a turn.
+LOTS, RAY_STEP, SAMPLE_STEP = 65536, 27145, 40503
 
 
 class Samples(NamedTuple):
@@ -101,10 +103,21 @@ class Geometry:
                 total.index_put_(place, gradient, accumulate=True)
 
 
-def live_samples(size: Tensor, cutoff: float) -> Tensor:  # [R, S] the 1-norm of each sample's d_raw
-    """Samples that get a backward pass: any NaN, and those above `cutoff` times the mean of all but zeros."""
+def live_samples(d_raw: Tensor, cutoff: float) -> tuple[Tensor, Tensor]:  # [R, S, 4] -> [N, 2], [N, 4]
+    """The samples that get a backward pass, and their gradients: Russian roulette, so the sum stays fair.
+
+    A gradient's size is its 1-norm. One smaller than `cutoff` times the mean of all but zeros survives in
+    proportion to its size, and is then raised to that bound. Any NaN survives.
+    """
+    size = d_raw.abs().sum(dim=2)
+    places = size.nonzero()
+    ray, index = places.T
+    size = size[ray, index]
     finite = size.nan_to_num(0, 0)
-    return ~(size <= cutoff * finite.sum() / finite.count_nonzero().clamp(min=1))
+    bound = cutoff * finite.sum() / finite.count_nonzero().clamp(min=1)
+    lot = ((ray * RAY_STEP + index * SAMPLE_STEP) % LOTS + 0.5) / LOTS
+    live = (~(size <= lot * bound)).nonzero()[:, 0]
+    return places[live], d_raw[ray[live], index[live]] * (bound / size[live, None]).clamp(min=1)
 
 
 def _used(samples: Samples, values: Tensor) -> Tensor:
@@ -127,7 +140,7 @@ def _march(field: Field, samples: Samples, stop: float) -> Tensor:  # [R, S, 4]
     opaque = -math.log(stop) + 1e-3 if stop else math.inf  # the margin covers another order of summation
     chunk, done, geometry = chunk_samples(raw.device), 0, Geometry(samples)
     while len(active := ((samples.counts > done) & ~(tau > opaque)).nonzero()[:, 0]):
-        stride = max(4, chunk // (2 * len(active)))
+        stride = max(2, chunk // (2 * len(active)))
         row, column = (
             (torch.arange(done, done + stride, device=raw.device) < samples.counts[active, None]).nonzero().T
         )
@@ -159,19 +172,21 @@ class _Recompute(torch.autograd.Function):
         )  # raises if one has been changed in place
         leaves, geometry = [x.requires_grad_() for x in field.weights + field.biases], Geometry(samples)
         totals = [torch.zeros_like(leaf, dtype=d_raw.dtype) for leaf in leaves]
-        size = d_raw.abs().sum(dim=2)
-        live, scale = live_samples(size, options.cutoff).nonzero(), 1.0
+        (live, d_live), scale = live_samples(d_raw, options.cutoff), 1.0
         if options.dtype == torch.float16 and len(live):
-            scale = 2.0 ** math.floor(math.log2(LARGEST / max(float(size.nan_to_num(0, 0).max()), 1e-30)))
+            largest = float(d_live.abs().sum(dim=1).nan_to_num(0, 0).max())
+            scale = 2.0 ** math.floor(math.log2(LARGEST / max(largest, 1e-30)))
         factor = max(len(live) / (most := options.capacity(samples)), 1) / scale
         if len(live) > most:
-            live = live[torch.arange(most, device=live.device) * len(live) // most]
-        chunks = len(live) // (2 * chunk_samples(d_raw.device)) + 1
-        for ray, index in (chunk.T for chunk in live.tensor_split(chunks) if len(chunk)):
+            evenly = torch.arange(most, device=live.device) * len(live) // most
+            live, d_live = live[evenly], d_live[evenly]
+        size = 2 * chunk_samples(d_raw.device)
+        for start in range(0, len(live), size):
+            ray, index = live[start : start + size].T
             with torch.enable_grad():
                 raw = raw_outputs(field, *geometry.points(ray, index))
             found = torch.autograd.grad(
-                raw, leaves + geometry.leaves, scale * d_raw[ray, index], materialize_grads=True
+                raw, leaves + geometry.leaves, scale * d_live[start : start + size], materialize_grads=True
             )
             torch._foreach_add_(totals, found[: len(leaves)])
             geometry.add(ray, index, [factor * x for x in found[len(leaves) :]])

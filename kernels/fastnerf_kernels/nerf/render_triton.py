@@ -79,7 +79,7 @@ def _through_encodings(
         matrix = packed.matrices[row:, : d.shape[1]][layout.encoding_order(encoded.shape[1])]
         return (encoded * (d.float() @ matrix.float().T)).sum()
 
-    position = encode(contract(points, field.radius), field.position_inputs)
+    position = encode(contract(points, field.radius), field.position_inputs, field.octaves)
     total = part(position, 0, gradients[:, 0]) + part(position, at.skip, gradients[:, SKIP])
     if at.directions:
         total = total + part(

@@ -8,12 +8,14 @@ import torch.nn.functional as F
 from fastnerf.config import Config
 from fastnerf.core.space import Space
 from fastnerf.models.nerf.network import Network
+from fastnerf_kernels.nerf.field_torch import Octaves
 from fastnerf_kernels.nerf.render_torch import Samples
 
 
 def network(device, smooth=False, kind="bounded", density_bias=1.0, **settings):
     """Weights large enough that every layer shows in the pixels, and biases that are not zero."""
-    made = Network(Config(**settings), Space(kind), smooth, density_bias)
+    octaves = Octaves(2.0, 0.78125) if smooth else Octaves()
+    made = Network(Config(**settings), Space(kind), smooth, density_bias, octaves)
     for weight, bias in made.layers().values():
         weight.data *= 1.4
         bias.data += 0.1 * torch.randn_like(bias)

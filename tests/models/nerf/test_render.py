@@ -9,7 +9,7 @@ import torch
 from fastnerf_kernels import hardware
 from fastnerf_kernels.composite_torch import ray_weights
 from fastnerf_kernels.nerf import field_torch, render_torch
-from fastnerf_kernels.nerf.layout import Tiling, encoding_order
+from fastnerf_kernels.nerf.layout import Layout, Tiling, encoding_order
 from fastnerf_kernels.nerf.render_torch import Options, definition
 from tests.models.nerf import inputs
 from tests.tolerance import assert_close
@@ -171,18 +171,18 @@ def test_thinning_keeps_the_gradient_of_samples_that_are_alike(device, render):
     assert 0 < (thinned - whole).norm() < 2e-2 * whole.norm()
 
 
-def test_the_cutoff_drops_only_faint_samples(device, render):
-    net, batch = inputs.network(device, smooth=True), inputs.samples(device, 3, 8, ragged=False)
+def test_the_cutoff_thins_faint_samples_and_keeps_their_sum(device, render):
+    """Copies of one ray, whose gradients are faint beside that of the first."""
+    net, one = inputs.network(device, smooth=True), inputs.samples(device, 1, 2, ragged=False)
+    batch = render_torch.Samples(*(x.repeat_interleave(101, dim=0) for x in one[:-1]))
 
-    def gradient(second, cutoff):
-        loss = render(net.field(), batch, cutoff=cutoff).rgb.sum(dim=1) @ torch.tensor(
-            [1, 0, second], device=device
-        )
-        return torch.autograd.grad(loss, net.weights["0"])[0]
+    def gradient(faint, cutoff):
+        rgb = render(net.field(), batch, cutoff=cutoff).rgb
+        return torch.autograd.grad(rgb[0].sum() + faint * rgb[1:].sum(), net.weights["0"])[0]
 
-    assert not torch.equal(gradient(1e-4, 0), gradient(0.0, 0))
-    torch.testing.assert_close(gradient(1e-4, 5e-3), gradient(0.0, 1e-2))
-    assert (gradient(0.0, 5e-3) - gradient(0.0, 0)).norm() < 1e-2 * gradient(0.0, 0).norm()
+    whole = gradient(0.01, 0)
+    assert 1e-3 * whole.norm() < (gradient(0.01, 2) - whole).norm() < 0.04 * whole.norm()
+    assert (gradient(1e-9, 2) - gradient(0.0, 0)).norm() < 1e-3 * whole.norm()
 
 
 def test_a_second_derivative_raises(device, render):
@@ -239,7 +239,10 @@ def test_uniform_fog_and_splitting_an_interval():
     torch.testing.assert_close(halves.view(4, 6, 2).sum(dim=2), ray_weights(tau))
 
 
-def test_the_kernels_encoding_is_exact_to_fp16_at_every_frequency(device):
+@pytest.mark.parametrize(
+    "octaves, count", [(field_torch.OCTAVES, 16), (field_torch.Octaves(2.0, 0.78125), 10)]
+)
+def test_the_kernels_encoding_is_exact_to_fp16_at_every_frequency(device, octaves, count):
     import triton
     import triton.language as tl
 
@@ -248,12 +251,14 @@ def test_the_kernels_encoding_is_exact_to_fp16_at_every_frequency(device):
     globals().update(tl=tl, encoding_triton=encoding_triton)
 
     @triton.jit
-    def kernel(x_ptr, out_ptr):
+    def kernel(x_ptr, out_ptr, AT: tl.constexpr):
         row, start = tl.arange(0, 256), 64 * tl.program_id(0)
-        piece = encoding_triton.encode(encoding_triton.load_vector(x_ptr, row, row >= 0), start)
+        point = encoding_triton.load_vector(x_ptr, row, row >= 0)
+        piece = encoding_triton.encode(point, point, start < 0, start, AT)
         tl.store(out_ptr + row[:, None] * 128 + start + tl.arange(0, 64)[None, :], piece)
 
-    x = torch.rand(256, 3, device=device) * 12 - 6
+    x, columns = torch.rand(256, 3, device=device) * 12 - 6, 3 + 6 * count
     encoded = torch.empty(256, 128, dtype=torch.float16, device=device)
-    kernel[(2,)](x, encoded)
-    assert (encoded[:, encoding_order(99)] - field_torch.encode(x.double(), 99))[:, 3:].abs().max() < 3e-4
+    kernel[(2,)](x, encoded, Layout.of(inputs.network(device).field()._replace(octaves=octaves)))
+    error = encoded[:, encoding_order(columns)] - field_torch.encode(x.double(), columns, octaves)
+    assert error[:, 3:].abs().max() < (3e-4 if octaves.step == 1 else 1e-3)

@@ -9,7 +9,7 @@ from fastnerf.config import Config
 from fastnerf.core.backend import Backend
 from fastnerf.core.space import Space
 from fastnerf.models.nerf import recipes
-from fastnerf.models.nerf.occupancy import Occupancy
+from fastnerf.models.nerf.occupancy import CREDIT, FIRST_CREDIT, Occupancy
 from fastnerf.models.nerf.sampling import resample, stratify
 from fastnerf_kernels.nerf import field_torch, occupancy_torch, penalty_torch
 from fastnerf_kernels.nerf.layout import Tiling
@@ -72,14 +72,22 @@ def test_the_observe_kernel_matches_its_definition(device, radius):
     from fastnerf_kernels.nerf.occupancy_triton import observe_
 
     batch, found = inputs.samples(device, 20, 45), []
-    weights, u = torch.rand_like(batch.t) * batch.t.isfinite() / 2, torch.rand(20, device=device)
+    weights, u = torch.rand_like(batch.t) ** 4 * batch.t.isfinite() / 12, torch.rand(20, device=device)
     for observe in (occupancy_torch.observe_, observe_):
-        state = torch.full((5, 5, 5), 0.05), torch.zeros(5, 5, 5), torch.tensor(3), torch.tensor([7, 2])
+        marks = torch.zeros(10, 10, 10, dtype=torch.uint8)
+        state = (
+            torch.full((5, 5, 5), 0.01),
+            torch.zeros(5, 5, 5),
+            torch.tensor(3),
+            marks,
+            torch.tensor([7, 2]),
+        )
         found.append(occupancy_torch.Evidence(*(x.to(device) for x in state)))
         step, box = torch.tensor(0.2, device=device), BOX.to(device)
         observe(found[-1], *batch[:2], batch.t, weights, u, step, box, radius, 0.1)
     torch.testing.assert_close(*found)
-    assert found[0].spent.tolist() == [7 + batch.counts.sum(), 22] and (found[0].grid > 0.05).sum() > 5
+    assert found[0].spent.tolist() == [7 + batch.counts.sum(), 22] and (found[0].grid > 0.01).sum() > 5
+    assert found[0].marks.unique().tolist() == [0, 1, 3]
 
 
 def test_the_penalties_have_their_closed_forms_and_the_kernel_matches(device):
@@ -122,7 +130,7 @@ def test_marching_keeps_exactly_the_occupied_stretch():
     space = Space()
     occupancy = grid_of(6)
     occupancy.occupied[:] = False
-    occupancy.occupied[4] = True  # 0.5 <= x < 1
+    occupancy.occupied[8:10] = True  # 0.5 <= x < 1
     occupancy.step.fill_(0.1)
     rays = space.rays(torch.tensor([[-4.0, 0, 0], [-4, 2, 0]]), torch.tensor([[2.0, 0, 0], [2, 0, 0]]))
     t, delta, count = occupancy.march(rays, torch.full((2,), 0.5))[3:6]
@@ -143,9 +151,11 @@ def test_pruning_never_empties_the_grid_and_cells_come_back():
     nothing, fog = (inputs.network("cpu", smooth=True, density_bias=bias).field() for bias in (-200.0, 5.0))
     for turn in range(30):
         occupancy.refresh(turn, 1, nothing)
+        occupancy.carve(turn, 11)
         assert occupancy.occupied.any()
     occupancy.occupied[:] = False
     occupancy.refresh(0, 1, fog)
+    occupancy.carve(0, 11)
     assert occupancy.occupied.all()
 
 
@@ -161,24 +171,47 @@ def test_a_thin_part_that_probes_miss_survives_while_rays_stop_on_it():
             rays, torch.tensor([[3.0, 4.1, 5.0]]), torch.tensor([[0, 0.2, 0.01]]), torch.tensor([0.5])
         )
         occupancy.refresh(turn, 1, nothing)
-    assert occupancy.occupied.nonzero().tolist() == [[2, 2, 2]]
+        occupancy.carve(turn, 11)
+    assert occupancy.occupied[4:6, 4:6, 4:6].sum() == occupancy.occupied.sum() == 8
+
+
+def along_x(occupancy, weights, count=1):
+    """Rays with a sample in each of four parts of a grid of 6 cells, from part (4, 6, 6) on."""
+    rays = Space().rays(torch.tensor([[-4.0, 0.1, 0.1]] * count), torch.tensor([[1.0, 0, 0]] * count))
+    t = 3.6 + 0.25 * torch.arange(4).expand(count, 4)
+    occupancy.observe(rays, t, torch.tensor([weights] * count), torch.rand(count))
+
+
+def test_parts_that_light_crosses_freely_are_carved_away_and_can_come_back():
+    occupancy = grid_of(6)
+    for turn in range(FIRST_CREDIT):
+        assert occupancy.credit.all()
+        along_x(occupancy, [1e-3, 0.99, 5e-3, 0])  # haze, a surface, more behind it, and darkness
+        occupancy.carve(turn, 11)
+    assert (occupancy.credit == 0).nonzero().tolist() == [[4, 6, 6]]
+    sampled = []
+    for turn in range(11):
+        occupancy.carve(turn, 11)
+        sampled.append(bool(occupancy.occupied[4, 6, 6]))
+    assert sum(sampled) == 1
+    along_x(occupancy, [0.5, 0.5, 0, 0])
+    for turn in range(CREDIT):
+        occupancy.carve(turn, 11)
+        assert occupancy.occupied.all()
+        along_x(occupancy, [1e-3, 0.99, 0, 0])
 
 
 def test_the_last_cull_drops_what_no_ray_stopped_near_given_enough_rays():
     occupancy = grid_of(6)
-    rays = Space().rays(
-        torch.tensor([[-4.0, 0.1, 0.1]]).expand(500, 3), torch.tensor([[1.0, 0, 0]]).expand(500, 3)
-    )
-    fog = inputs.network("cpu", smooth=True, density_bias=5.0).field()
-    for kept in (216, 27 * 8):  # the second time, tightened too
-        occupancy.observe(rays, torch.full((500, 1), 4.1), torch.ones(500, 1), torch.rand(500))
-        occupancy.finish(fog)
-        assert occupancy.finest.sum() == kept and occupancy.contains(torch.full((1, 3), 0.1))
-    assert occupancy.finest.shape == (12, 12, 12) and not occupancy.contains(torch.full((1, 3), -1.0))
-    resumed = grid_of(4)
-    resumed.restore(occupancy.state_dict())
-    assert torch.equal(resumed.finest, occupancy.finest)
-    resumed.maintain(1, lambda: fog, 8)  # training carries on, and a graph is captured
-    captured = resumed.finest
-    resumed.refresh(0, 1, fog)
-    assert resumed.finest is captured and captured.shape == (6, 6, 6) and captured.all()
+    occupancy.credit[5, 6, 6] = 0
+    for kept in (12**3, 27 * 8 - 1):
+        along_x(occupancy, [0, 0, 1.0, 0], 500)
+        occupancy.finish()
+        assert occupancy.occupied.sum() == kept and occupancy.contains(torch.full((1, 3), 0.1))
+    for tensors in (occupancy.state_dict(), occupancy.export()):
+        resumed = grid_of(6)
+        resumed.restore(tensors)
+        assert torch.equal(resumed.occupied, occupancy.occupied)
+        captured = resumed.occupied  # training carries on, and a graph is captured
+        resumed.carve(0, 11)
+        assert resumed.occupied is captured and captured[occupancy.occupied].all()
