@@ -1,4 +1,4 @@
-"""Time to quality: `pytest bench -m quality [--seconds N]`, on Lego or else the built-in scene."""
+"""Time to quality: `pytest bench -m quality [--seconds N] [--downscale N]`, on Lego or else the built-in scene."""
 
 import time
 from dataclasses import replace
@@ -41,7 +41,8 @@ def test_time_to_quality(benchmark, request, backend, data, tiny, name):
     rival = name == "nerfacc_recipe"
     if rival and not (backend.gpu or tiny):
         pytest.skip("its settings are for a GPU")
-    seconds, downscale = request.config.getoption("--seconds"), 40 if tiny else 1 if backend.gpu else 4
+    seconds = request.config.getoption("--seconds")
+    downscale = request.config.getoption("--downscale") or (40 if tiny else 1 if backend.gpu else 4)
     config = Config(
         method="nerf" if rival else name,
         seconds=seconds,

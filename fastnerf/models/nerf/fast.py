@@ -44,7 +44,7 @@ class FastNerf(Model):
     def complete(cls, config: Config, space: Space, backend: Backend, image_size: int) -> Config:
         if config.steps is None and config.seconds is None:
             config = replace(config, seconds=170 if backend.gpu else 300)
-        return replace(config, batch_rays=config.batch_rays or (4096 if backend.gpu else 512))
+        return replace(config, batch_rays=config.batch_rays or (4096 if backend.gpu else recipes.cpu_batch(config)))
 
     @classmethod
     def tilings(cls, backend: Backend) -> list[tuple[int, ...]]:

@@ -61,6 +61,11 @@ class FastRecipe(NerfRecipe):
         )
 
 
+def cpu_batch(config: Config) -> int:
+    """A short run needs its steps. A longer one spends less on the optimiser with fewer, larger ones."""
+    return 512 << sum((config.seconds or 0) >= seconds for seconds in (100, 400, 1600))
+
+
 def paper(space: Space) -> NerfRecipe:
     # `stop` and `cutoff` drop only what fp32 would mostly round away: Lego's gradients match nerf-pytorch's.
     return NerfRecipe(
