@@ -1,4 +1,4 @@
-"""Time to quality: `pytest bench -m quality [--seconds N] [--downscale N]`, on Lego or else the built-in scene."""
+"""Time to quality on Lego, or else the built-in scene: `pytest bench -m quality`."""
 
 import time
 from dataclasses import replace

@@ -31,7 +31,7 @@ class Group:
 
     parameters: list[nn.Parameter]
     rate: float  # at the schedule's peak
-    rule: Literal["adam", "muon", "rows"] = "adam"  # Muon takes matrices [..., in, out]; "rows", features
+    rule: Literal["adam", "shampoo", "rows"] = "adam"  # Shampoo takes matrices; "rows", features
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
 

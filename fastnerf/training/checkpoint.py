@@ -81,6 +81,7 @@ def resumed(model: Model, scene: Scene, saved: dict[str, Tensor], guard: Callabl
     with guard():
         model.restore(section(saved, "model"))
     trainer = Trainer(model.to(model.backend.device), scene)
+    saved = {f"optimizer.{name}": x for name, x in trainer.optimizer.roots().items()} | saved  # from format 3
     with guard():
         for name, tensor in trainer.tensors().items():
             tensor.copy_(saved[name])

@@ -74,7 +74,7 @@ class Trainer:
         batch = self.batches.of_step(self.step, lambda first: self._reseed(2 * first))
         self._reseed(2 * self.step + 1)
         self._maintain(self.progress)
-        self.optimizer.set_rate(self.model.rate(self.step, self.progress))
+        self.optimizer.prepare(self.model.rate(self.step, self.progress))
 
         def step() -> None:
             self.optimizer.step(self.loss(batch))

@@ -1,4 +1,4 @@
-"""Adam and Muon under one loss scale. All state lives in tensors, so a step replays as a CUDA graph."""
+"""Adam and Shampoo under one loss scale. All state lives in tensors, so a step replays as a CUDA graph."""
 
 import torch
 from torch import Tensor
@@ -20,7 +20,12 @@ class Optimizer:
         self.max_scale = fp16_scale if backend.dtype == torch.float16 else 1.0
         slots = [
             Slot(
-                parameter.detach(), index, group.rule == "muon", group.betas, group.eps, group.rule == "rows"
+                parameter.detach(),
+                index,
+                group.rule == "shampoo",
+                group.betas,
+                group.eps,
+                group.rule == "rows",
             )
             for index, group in enumerate(groups)
             for parameter in group.parameters
@@ -36,11 +41,20 @@ class Optimizer:
             names, state.slots, state.means, state.squares, state.counts
         ):
             named[f"mean.{name}"] = mean
-            if not slot.muon:
+            if not slot.shampoo:
                 named |= {f"square.{name}": square, f"count.{name}": count}
+        return named | self.roots()
+
+    def roots(self) -> dict[str, Tensor]:
+        """The part of the state that Shampoo can learn again."""
+        named = {"age": self.descent.age, "growth": self.descent.growth}
+        for name, side in zip(("left", "right"), self.descent.sides if self.descent.matrices else ()):
+            named |= {f"{name}.{field}": x for field, x in side._asdict().items()}
         return named
 
-    def set_rate(self, share: float) -> None:
+    def prepare(self, share: float) -> None:
+        """Before each step, outside the graph. The rates become this share of their peaks."""
+        self.descent.prepare()
         torch.mul(self.peaks, share, out=self.rates)
 
     def gradients(self, loss: Tensor) -> list[Tensor]:

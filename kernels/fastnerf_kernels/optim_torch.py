@@ -1,4 +1,4 @@
-"""One step of Adam, Muon and row-wise RMSprop under a loss scale, decided and taken on the device."""
+"""One step of Adam, Shampoo and row-wise RMSprop under a loss scale, decided and taken on the device."""
 
 import math
 from collections import defaultdict
@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-ITERATIONS = 5  # of Newton-Schulz
-QUINTIC = 3.4445, -4.7750, 2.0315  # each takes a singular value s to a s + b s³ + c s⁵ (Jordan et al., Muon)
-LEAST_NORM = 1e-20  # a matrix of zeros stays one
+from fastnerf_kernels import shampoo_torch
+from fastnerf_kernels.shampoo_torch import LEAST, Side
+
+FIRST_STEPS = 16  # over which Shampoo's step grows, since it begins without roots
 GROWTH = 2 ** (1 / 1000)  # of the loss scale, in a step that succeeds
 ROW = 32
 
@@ -19,9 +20,9 @@ ROW = 32
 class Slot(NamedTuple):
     """A parameter and its update rule."""
 
-    parameter: Tensor  # contiguous; a matrix if `muon`
+    parameter: Tensor  # contiguous; a matrix if `shampoo`
     group: int  # which of the rates it takes
-    muon: bool
+    shampoo: bool
     betas: tuple[float, float]
     eps: float
     by_rows: bool = False  # RMSprop in place of Adam, for a table of ROW columns
@@ -32,12 +33,12 @@ class Slot(NamedTuple):
 
     @property
     def gain(self) -> float:
-        """Gives an orthogonal update the RMS of one of Adam's."""
-        return 0.2 * math.sqrt(max(self.parameter.shape))
+        """The norm that gives an update the RMS of one of Adam's."""
+        return 0.2 * math.sqrt(self.parameter.numel())
 
 
 class Descent:
-    """Owns the optimiser's state. Muon follows `torch.optim.Muon`, with Nesterov momentum and no decay."""
+    """Owns the optimiser's state. Shampoo has Nesterov momentum, and all its matrices share their betas."""
 
     def __init__(
         self,
@@ -46,10 +47,10 @@ class Descent:
         max_scale: float,
         dtype: torch.dtype,  # of the operands of matrix products
     ) -> None:
-        for parameter, _, muon, *_ in slots:
-            if not parameter.is_contiguous() or (muon and parameter.dim() != 2):
+        for parameter, _, shampoo, *_ in slots:
+            if not parameter.is_contiguous() or (shampoo and parameter.dim() != 2):
                 raise ValueError(
-                    f"need dense parameters, and matrices for Muon: {parameter.shape, parameter.stride()}"
+                    f"need dense parameters, and matrices for Shampoo: {parameter.shape, parameter.stride()}"
                 )
         if any(x.by_rows and x.parameter.shape[1:] != (ROW,) for x in slots):
             raise ValueError(f"a table must have {ROW} columns: {[x.parameter.shape for x in slots]}")
@@ -64,6 +65,21 @@ class Descent:
         )
         self.counts = rates.new_zeros(len(slots), dtype=torch.float32)  # of the steps taken
 
+        self.matrices = [index for index, slot in enumerate(slots) if slot.shampoo]
+        sizes = ([slots[i].parameter.shape[axis] for i in self.matrices] for axis in range(2))
+        self.sides = [Side.new(rates, len(x), -(-max(x, default=0) // 32) * 32) for x in sizes]
+        self.age = torch.zeros((), dtype=torch.int64)  # steps begun, on the host
+        self.growth = rates.new_ones(())
+
+    def prepare(self) -> None:
+        """Call before each step, outside any graph. Roots are renewed ever more seldom."""
+        age = int(self.age)
+        self.age += 1
+        if age < FIRST_STEPS:
+            self.growth.fill_((age + 1) / FIRST_STEPS)
+        if self.matrices and age and age % 2 ** int(math.log2(max(age / 2, 1)) / 2) == 0:
+            self._renew_roots()
+
     def step_(self, gradients: list[Tensor], loss: Tensor) -> None:  # gradients: contiguous, times `scale`
         """Descend, unless the loss or a gradient is not finite: then count the step and halve the scale.
 
@@ -73,10 +89,10 @@ class Descent:
         failed = (~(torch.nn.utils.get_total_norm(values, foreach=True) + loss).isfinite()).float()
         alike = defaultdict(list)
         for index, slot in enumerate(self.slots):
-            alike[slot.group, slot.muon and slot.parameter.shape].append(index)
+            alike[slot.group].append(index)
         for indices in alike.values():
             slot = self.slots[indices[0]]
-            rule = self._muon if slot.muon else self._rows if slot.by_rows else self._adam
+            rule = self._shampoo if slot.shampoo else self._rows if slot.by_rows else self._adam
             rule(indices, [gradients[i] for i in indices], failed)
         self.skipped += failed
         self.scale.mul_(torch.where(failed > 0, 0.5, GROWTH)).clamp_(1, self.max_scale)
@@ -126,24 +142,22 @@ class Descent:
             slot.parameter.index_add_(0, rows, values)
             self.counts[index] += 1
 
-    def _muon(self, indices: list[int], gradients: list[Tensor], failed: Tensor) -> None:
-        slot, means = self.slots[indices[0]], [self.means[i] for i in indices]
-        mean = torch.stack(means)
-        gradient = torch.where(failed > 0, mean, torch.stack(gradients).div_(self.scale))
-        mean.lerp_(gradient, 1 - slot.betas[0])
-        update = orthogonalise(gradient.lerp_(mean, slot.betas[0]), self.dtype)
-        update = update * (self.rates[slot.group] * (1 - failed) * slot.gain)
-        torch._foreach_copy_(means, list(mean))
-        torch._foreach_sub_([self.slots[i].parameter for i in indices], list(update.contiguous()))
+    def _shampoo(self, indices: list[int], gradients: list[Tensor], failed: Tensor) -> None:
+        dtype = self.rates.dtype if self.dtype == torch.float16 else self.dtype  # for its range
+        for index, gradient in zip(indices, gradients):
+            slot, mean = self.slots[index], self.means[index]
+            gradient, share = torch.where(failed > 0, 0, gradient / self.scale), 1 - slot.betas[0]
+            direction = mean.lerp_(gradient, share * (1 - failed).to(mean)).lerp(gradient, share)
+            operands = gradient.to(dtype)[None], direction.to(dtype)[None]
+            update = shampoo_torch.whiten(*operands, *self._sides_of(index), slot.betas[1])[0].to(mean)
+            size = self.rates[slot.group] * self.growth * (1 - failed) * slot.gain
+            slot.parameter.addcmul_(update, -size / update.norm().clamp(min=LEAST))
 
+    def _sides_of(self, index: int) -> tuple[Side, Side]:
+        place, (rows, columns) = self.matrices.index(index), self.slots[index].parameter.shape
+        return self.sides[0].part(place, rows), self.sides[1].part(place, columns)
 
-def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:  # [B, rows, columns] each way
-    """Bring all singular values near one by Newton-Schulz iteration."""
-    tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.mT if tall else matrices
-    x = (x / x.norm(dim=(1, 2), keepdim=True).clamp(min=LEAST_NORM)).to(dtype).contiguous()
-    a, b, c = QUINTIC
-    for _ in range(ITERATIONS):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return (x.mT if tall else x).to(matrices.dtype)
+    def _renew_roots(self) -> None:
+        for index in self.matrices:
+            for side in self._sides_of(index):
+                side.root.copy_(shampoo_torch.inverse_root(side.damped()))

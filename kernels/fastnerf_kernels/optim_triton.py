@@ -1,8 +1,8 @@
-"""The optimiser's step in three launches, and two more for each of Muon's iterations.
+"""The optimiser's step in three launches, and about ten more if it has matrices for Shampoo.
 
 Parameters and gradients stay where they are: the kernels take tuples of pointers, and a table tells each
-program which block of which tensor is its own. Muon's matrices are padded with zeros into one batch, which
-leaves their iteration as it is. Every sum has a fixed order, so that several processes stay identical.
+program which block of which tensor is its own. Shampoo's matrices are padded with zeros into one batch, which
+leaves their updates as they are. Every sum has a fixed order, so that several processes stay identical.
 """
 
 import math
@@ -12,25 +12,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastnerf_kernels import hardware, optim_torch
+from fastnerf_kernels import optim_torch, shampoo_torch
 from fastnerf_kernels.interpreting_triton import INTERPRETED
 from fastnerf_kernels.optim_torch import Slot
 
-A, B, C = map(tl.constexpr, optim_torch.QUINTIC)
-LEAST_NORM, GROWTH = tl.constexpr(optim_torch.LEAST_NORM), tl.constexpr(optim_torch.GROWTH)
+LEAST, GROWTH = tl.constexpr(shampoo_torch.LEAST), tl.constexpr(optim_torch.GROWTH)
 
 # The interpreter's time goes by programs, so it gets larger ones.
 BLOCK = 16384 if INTERPRETED else 1024  # elements that a program updates
-SLAB = 64  # depth of each product, and the least width of the batch
-MOST_COLUMNS = 256  # a program holds whole rows
-GRAM = {"TILE": 128 if INTERPRETED else 64, "num_warps": 4, "num_stages": 4}
-QUINTIC = {"TILE": 64 if INTERPRETED else 32, "num_warps": 4}
-QUINTIC_STAGES = {80: 4, 90: 4}  # by architecture; the others get two, since each takes 32 KB
 
-# Columns of the table of tensors. MATRIX is the place in Muon's batch, or else ADAM or BY_ROWS.
+# Columns of the table of tensors. MATRIX is the place in Shampoo's batch, or else ADAM or BY_ROWS.
 ADAM, BY_ROWS, ROW = map(tl.constexpr, (-1, -2, optim_torch.ROW))
 SIZE, START, FIRST_BLOCK, GROUP, MATRIX, COLUMNS, FIELDS = map(tl.constexpr, range(7))
-# Columns of the table of rules: 1 - beta and log(beta) for each moment, then Adam's epsilon or Muon's gain.
+# Columns of the table of rules: 1 - beta and log(beta) of each moment, then Adam's epsilon or Shampoo's gain.
 SHARES, LOGS, EPS_OR_GAIN, NUMBERS = map(tl.constexpr, (0, 2, 4, 5))
 
 
@@ -43,22 +37,24 @@ def _pick(pointers: tl.tuple, index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _block(owners_ptr: tl.tensor, table_ptr: tl.tensor, BLOCK: tl.constexpr) -> tuple:
-    """This program's tensor, that tensor's row of the table, its elements, and which of them exist."""
-    tensor = tl.load(owners_ptr + tl.program_id(0))
+def _block(block: tl.tensor, owners_ptr: tl.tensor, table_ptr: tl.tensor, BLOCK: tl.constexpr) -> tuple:
+    """The block's tensor, that tensor's row of the table, the block's elements, and which of them exist."""
+    tensor = tl.load(owners_ptr + block)
     row = table_ptr + tensor * FIELDS
-    index = (tl.program_id(0) - tl.load(row + FIRST_BLOCK)) * BLOCK + tl.arange(0, BLOCK)
+    index = (block - tl.load(row + FIRST_BLOCK)) * BLOCK + tl.arange(0, BLOCK)
     return tensor, row, index, index < tl.load(row + SIZE)
+
+
+@triton.jit
+def _padded(row: tl.tensor, index: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """Where a matrix's elements lie in Shampoo's batch."""
+    columns = tl.load(row + COLUMNS)
+    return (tl.load(row + MATRIX) * HEIGHT + index // columns) * WIDTH + index % columns
 
 
 @triton.jit
 def _lerp(start: tl.tensor, end: tl.tensor, share: tl.tensor) -> tl.tensor:
     return start + share * (end - start)
-
-
-@triton.jit
-def _nesterov(mean: tl.tensor, gradient: tl.tensor, share: tl.tensor) -> tl.tensor:
-    return _lerp(_lerp(mean, gradient, share), gradient, share)
 
 
 @triton.jit
@@ -95,23 +91,14 @@ def inspect_kernel(
     loss_ptr: tl.tensor,
     owners_ptr: tl.tensor,
     table_ptr: tl.tensor,
-    rules_ptr: tl.tensor,
-    means_ptr: tl.tensor,
-    scale_ptr: tl.tensor,
     failed_ptr: tl.tensor,  # raised if anything is not finite
-    norms_ptr: tl.tensor,  # [blocks] gets the sum of squares of each block of Muon's directions
     BLOCK: tl.constexpr,
 ) -> None:
-    tensor, row, index, real = _block(owners_ptr, table_ptr, BLOCK)
+    tensor, _, index, real = _block(tl.program_id(0), owners_ptr, table_ptr, BLOCK)
     gradient = tl.load(_pick(gradients, tensor) + index, real, other=0.0)
     finite = tl.abs(tl.sum(gradient * gradient) + tl.load(loss_ptr)) < float("inf")
     if not finite:
         tl.atomic_max(failed_ptr, 1, sem="relaxed")
-    if tl.load(row + MATRIX) >= 0:
-        mean = tl.load(means_ptr + tl.load(row + START) + index, real, other=0.0)
-        share = tl.load(rules_ptr + tensor * NUMBERS + SHARES)
-        direction = _nesterov(mean, gradient * (1 / tl.load(scale_ptr)), share)
-        tl.store(norms_ptr + tl.program_id(0), tl.sum(direction * direction))
 
 
 @triton.jit
@@ -127,16 +114,15 @@ def moments_kernel(
     rates_ptr: tl.tensor,
     scale_ptr: tl.tensor,
     failed_ptr: tl.tensor,
-    norms_ptr: tl.tensor,
-    batch_ptr: tl.tensor,  # [matrices, HEIGHT, WIDTH]
+    raw_ptr: tl.tensor,  # [matrices, HEIGHT, WIDTH] gets Shampoo's gradients; zeros if the step failed
+    directions_ptr: tl.tensor,  # likewise
     BLOCK: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
-    NORMS: tl.constexpr,  # at least the blocks of any matrix
 ) -> None:
-    """Updates a block's moments. Muon's directions then go into the batch, and other parameters move."""
-    tensor, row, index, real = _block(owners_ptr, table_ptr, BLOCK)
-    real = tl.where(tl.load(failed_ptr) == 0, real, False)
+    """Updates a block's moments. Shampoo's directions then go into the batch, and other parameters move."""
+    tensor, row, index, exists = _block(tl.program_id(0), owners_ptr, table_ptr, BLOCK)
+    real = tl.where(tl.load(failed_ptr) == 0, exists, False)
     rule, place, matrix = rules_ptr + tensor * NUMBERS, tl.load(row + START) + index, tl.load(row + MATRIX)
     gradient = tl.load(_pick(gradients, tensor) + index, real, other=0.0) * (1 / tl.load(scale_ptr))
     if matrix == BY_ROWS:
@@ -153,12 +139,9 @@ def moments_kernel(
     before, share = tl.load(means_ptr + place, real, other=0.0), tl.load(rule + SHARES)
     mean = _lerp(before, gradient, share)
     if matrix >= 0:
-        block, columns = tl.arange(0, NORMS), tl.load(row + COLUMNS)
-        norms = tl.load(
-            norms_ptr + tl.load(row + FIRST_BLOCK) + block, block * BLOCK < tl.load(row + SIZE), 0.0
-        )
-        direction = _nesterov(before, gradient, share) / tl.maximum(tl.sqrt(tl.sum(norms)), LEAST_NORM)
-        tl.store(batch_ptr + (matrix * HEIGHT + index // columns) * WIDTH + index % columns, direction, real)
+        padded = _padded(row, index, HEIGHT, WIDTH)
+        tl.store(raw_ptr + padded, gradient, exists)
+        tl.store(directions_ptr + padded, _lerp(mean, gradient, share), exists)
     else:
         pointer = _pick(parameters, tensor) + index
         parameter, square = tl.load(pointer, real, other=0.0), tl.load(squares_ptr + place, real, other=0.0)
@@ -172,64 +155,25 @@ def moments_kernel(
 
 
 @triton.jit
-def gram_kernel(
-    batch_ptr: tl.tensor,
-    grams_ptr: tl.tensor,  # [matrices, WIDTH, WIDTH]
-    HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    SLAB: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    """A program owns a square tile of G = xᵀx."""
-    matrix, depth = tl.program_id(2), tl.arange(0, SLAB)[:, None]
-    left, right = tl.program_id(0) * TILE + tl.arange(0, TILE), tl.program_id(1) * TILE + tl.arange(0, TILE)
-    gram = tl.zeros((TILE, TILE), tl.float32)
-    for start in range(0, HEIGHT, SLAB):
-        rows = batch_ptr + (matrix * HEIGHT + start + depth) * WIDTH
-        gram = tl.dot(tl.trans(tl.load(rows + left[None, :])), tl.load(rows + right[None, :]), gram)
-    tl.store(grams_ptr + (matrix * WIDTH + left[:, None]) * WIDTH + right[None, :], gram)
-
-
-@triton.jit
-def quintic_kernel(
-    parameters: tl.tuple,  # Muon's; None but in the last iteration, which moves them
-    batch_ptr: tl.tensor,
-    grams_ptr: tl.tensor,
-    tensors_ptr: tl.tensor,  # [matrices] their rows in the tables
+def move_kernel(
+    parameters: tl.tuple,
+    owners_ptr: tl.tensor,
     table_ptr: tl.tensor,
     rules_ptr: tl.tensor,
     rates_ptr: tl.tensor,
-    failed_ptr: tl.tensor,
+    growth_ptr: tl.tensor,
+    updates_ptr: tl.tensor,  # [matrices, HEIGHT, WIDTH]
+    norms_ptr: tl.tensor,  # [matrices]
+    blocks_ptr: tl.tensor,  # those of Shampoo's matrices, one for each program
+    BLOCK: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
-    SLAB: tl.constexpr,
-    TILE: tl.constexpr,
 ) -> None:
-    """A program takes TILE rows of x to a x + (b x + c x G) G. G is symmetric, so a slab serves twice.
-
-    It works on the transpose, which puts G on the left: a left operand must not come from registers.
-    """
-    matrix, column, depth = tl.program_id(1), tl.arange(0, WIDTH), tl.arange(0, SLAB)[:, None]
-    line = tl.program_id(0) * TILE + tl.arange(0, TILE)[None, :]
-    own = batch_ptr + (matrix * HEIGHT + line) * WIDTH
-    x = tl.load(own + column[:, None])
-    result = A * x.to(tl.float32)
-    for start in range(0, WIDTH, SLAB):
-        slab = tl.load(grams_ptr + (matrix * WIDTH + start + depth) * WIDTH + column[None, :])
-        inner = B * tl.load(own + start + depth).to(tl.float32) + C * tl.dot(slab, x)
-        result = tl.dot(tl.trans(slab), inner.to(tl.float16), result)
-    if parameters is None:
-        tl.store(own + column[:, None], result)
-    else:
-        tensor = tl.load(tensors_ptr + matrix)
-        row = table_ptr + tensor * FIELDS
-        columns = tl.load(row + COLUMNS)
-        index = line * columns + column[:, None]
-        real = (column[:, None] < columns) & (
-            index < tl.where(tl.load(failed_ptr) == 0, tl.load(row + SIZE), 0)
-        )
-        rate = tl.load(rates_ptr + tl.load(row + GROUP)) * tl.load(rules_ptr + tensor * NUMBERS + EPS_OR_GAIN)
-        tl.atomic_add(_pick(parameters, matrix) + index, -rate * result, real, sem="relaxed")
+    tensor, row, index, real = _block(tl.load(blocks_ptr + tl.program_id(0)), owners_ptr, table_ptr, BLOCK)
+    size = tl.load(rates_ptr + tl.load(row + GROUP)) * tl.load(rules_ptr + tensor * NUMBERS + EPS_OR_GAIN)
+    size *= tl.load(growth_ptr) / tl.maximum(tl.load(norms_ptr + tl.load(row + MATRIX)), LEAST)
+    update = tl.load(updates_ptr + _padded(row, index, HEIGHT, WIDTH), real, other=0.0)
+    tl.atomic_add(_pick(parameters, tensor) + index, -size * update, real, sem="relaxed")
 
 
 @triton.jit
@@ -259,65 +203,65 @@ class Descent(optim_torch.Descent):
             raise ValueError(
                 f"need fp32 parameters and fp16 operands: {[x.parameter.dtype for x in slots], dtype}"
             )
-        tensors = [index for index, slot in enumerate(slots) if slot.muon]
-        self.matrices = tuple(slots[index].parameter for index in tensors)
-        height, width = (max([SLAB, *(x.shape[axis] for x in self.matrices)]) for axis in range(2))
-        if width > MOST_COLUMNS or sum(x.parameter.numel() + 32 for x in slots) >= 2**31 - BLOCK:
+        if sum(x.parameter.numel() + 32 for x in slots) >= 2**31 - BLOCK:
             raise ValueError(f"too large for the kernels: {[tuple(x.parameter.shape) for x in slots]}")
-        self.shape = {
-            "HEIGHT": SLAB * triton.cdiv(height, SLAB),
-            "WIDTH": triton.next_power_of_2(max(width, GRAM["TILE"])),
-        }
+        height, width = (max(side.root.shape[1], 1) for side in self.sides)
+        self.shape = {"HEIGHT": height, "WIDTH": width}
 
         blocks = torch.tensor([triton.cdiv(x.parameter.numel(), BLOCK) for x in slots])
         table, rules = [], []
         for index, (slot, first) in enumerate(zip(slots, (blocks.cumsum(dim=0) - blocks).tolist())):
             matrix = (
-                (tensors.index(index), slot.parameter.shape[1])
-                if slot.muon
+                (self.matrices.index(index), slot.parameter.shape[1])
+                if slot.shampoo
                 else ((BY_ROWS if slot.by_rows else ADAM).value, 0)
             )
             table.append((slot.parameter.numel(), self.starts[index], first, slot.group, *matrix))
             logs = (math.log(beta) if beta else -math.inf for beta in slot.betas)
-            rules.append((*(1 - beta for beta in slot.betas), *logs, slot.gain if slot.muon else slot.eps))
+            rules.append((*(1 - beta for beta in slot.betas), *logs, slot.gain if slot.shampoo else slot.eps))
         self.owners = torch.repeat_interleave(blocks).int().to(rates.device)
-        self.table, self.tensors = (rates.new_tensor(x, dtype=torch.int32) for x in (table, tensors))
-        self.rules, self.norms = rates.new_tensor(rules), rates.new_empty(len(self.owners))
+        self.table, self.rules = rates.new_tensor(table, dtype=torch.int32), rates.new_tensor(rules)
+        self.blocks = (self.table[self.owners, MATRIX.value] >= 0).nonzero()[:, 0].int()
         self.failed = rates.new_zeros((), dtype=torch.int32)
         # The kernels never see an empty tensor, which has no address.
-        self.batch = rates.new_zeros(max(len(tensors), 1), *self.shape.values(), dtype=dtype)
-        self.grams = self.batch.new_empty(len(tensors), self.shape["WIDTH"], self.shape["WIDTH"])
+        self.raw, self.directions = rates.new_zeros(2, max(len(self.matrices), 1), height, width)
 
     def step_(self, gradients: list[Tensor], loss: Tensor) -> None:
         for slot, x in zip(self.slots, gradients, strict=True):
             if (x.shape, x.dtype, x.is_contiguous()) != (slot.parameter.shape, torch.float32, True):
                 raise ValueError(f"need a dense fp32 gradient of {slot.parameter.shape}: {x.shape, x.dtype}")
         common = {
-            "gradients": tuple(gradients),
             "owners_ptr": self.owners,
             "table_ptr": self.table,
-            "rules_ptr": self.rules,
-            "means_ptr": self.moments[0],
-            "scale_ptr": self.scale,
-            "failed_ptr": self.failed,
-            "norms_ptr": self.norms,
             "BLOCK": BLOCK,
             "enable_fp_fusion": True,
         }
+        checking = common | {"gradients": tuple(gradients), "failed_ptr": self.failed}
+        parameters = tuple(slot.parameter for slot in self.slots)
+        moving = {"parameters": parameters, "rules_ptr": self.rules, "rates_ptr": self.rates, **self.shape}
         # A lone warp sums without barriers, which would hold up the reading of a large gradient.
-        inspect_kernel[(len(self.owners),)](loss_ptr=loss, num_warps=1, **common)
+        inspect_kernel[(len(self.owners),)](loss_ptr=loss, num_warps=1, **checking)
         moments_kernel[(len(self.owners),)](
-            parameters=tuple(slot.parameter for slot in self.slots),
+            means_ptr=self.moments[0],
             squares_ptr=self.moments[1],
             counts_ptr=self.counts,
-            rates_ptr=self.rates,
-            batch_ptr=self.batch,
-            NORMS=triton.next_power_of_2(triton.cdiv(self.batch[0].numel(), BLOCK)),
-            **self.shape,
-            **common,
+            scale_ptr=self.scale,
+            raw_ptr=self.raw,
+            directions_ptr=self.directions,
+            **checking,
+            **moving,
         )
         if self.matrices:
-            self._orthogonalise()
+            (left, right), memory = self.sides, self.slots[self.matrices[0]].betas[1]
+            updates = shampoo_torch.whiten(self.raw, self.directions, left, right, memory)
+            move_kernel[(len(self.blocks),)](
+                growth_ptr=self.growth,
+                updates_ptr=updates,
+                norms_ptr=updates.norm(dim=(1, 2)),
+                blocks_ptr=self.blocks,
+                **common,
+                **moving,
+            )
         settle_kernel[(1,)](
             counts_ptr=self.counts,
             scale_ptr=self.scale,
@@ -330,23 +274,6 @@ class Descent(optim_torch.Descent):
             enable_fp_fusion=True,
         )
 
-    def _orthogonalise(self) -> None:
-        """Iterate on the batch, and move the matrices by the result."""
-        matrices, height, width = self.batch.shape
-        common = {"batch_ptr": self.batch, "grams_ptr": self.grams, "SLAB": SLAB, **self.shape}
-        for left in reversed(range(optim_torch.ITERATIONS)):
-            gram_kernel[(width // GRAM["TILE"], width // GRAM["TILE"], matrices)](
-                **common, **GRAM, enable_fp_fusion=True
-            )
-            quintic_kernel[(height // QUINTIC["TILE"], matrices)](
-                parameters=None if left else self.matrices,
-                tensors_ptr=self.tensors,
-                table_ptr=self.table,
-                rules_ptr=self.rules,
-                rates_ptr=self.rates,
-                failed_ptr=self.failed,
-                num_stages=QUINTIC_STAGES.get(hardware.properties(self.batch.device)[0], 2),
-                enable_fp_fusion=True,
-                **common,
-                **QUINTIC,
-            )
+    def _renew_roots(self) -> None:
+        for side in self.sides:
+            side.root.copy_(shampoo_torch.iterated_root(side.damped()))

@@ -38,7 +38,8 @@ def test_a_step_takes_few_launches(device, monkeypatch, space, settings, most):
 
     class Counting(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            if not (func.is_view or "empty" in func.name()):
+            on_host = args and args[0] is training.optimizer.descent.age
+            if not (func.is_view or "empty" in func.name() or on_host):
                 launches.append(func.name())
             return func(*args, **kwargs or {})
 
@@ -46,6 +47,7 @@ def test_a_step_takes_few_launches(device, monkeypatch, space, settings, most):
     monkeypatch.setattr(kernels, "__getitem__", lambda kernel, grid: lambda *_, **__: launches.append(kernel))
     steps, training.step = training.train(), 2
     next(steps)  # draws sixteen batches
+    training.optimizer.descent.age.fill_(101)  # no roots are due
     launches.clear()
     with Counting():
         next(steps)

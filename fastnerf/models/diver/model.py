@@ -135,7 +135,7 @@ class Diver(Model):
 
     def groups(self) -> list[Group]:
         recipe = self.recipe
-        if not recipe.muon:
+        if not recipe.shampoo:
             return [Group(list(self.parameters()), recipe.rate * (1 if self.stage else 2))]
         matrices = [x for x in self.decoder.parameters() if x.dim() == 2 and len(x) > 3]  # not the heads
         others = [x for x in self.decoder.parameters() if not any(x is matrix for matrix in matrices)]
@@ -144,7 +144,7 @@ class Diver(Model):
         return [
             # A vertex's gradient is a mean over rays that nearly all miss it, and would drown in 1e-8.
             Group(list(source), rate, "rows" if self._by_rows else "adam", betas=(0.9, 0.99), eps=1e-15),
-            Group(matrices, recipe.rate, "muon", betas=(0.95, 0.99)),
+            Group(matrices, recipe.rate, "shampoo", betas=(0.9, 0.97)),
             Group(others, recipe.rate, betas=(0.9, 0.99), eps=1e-15),
         ]
 

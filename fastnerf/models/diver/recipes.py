@@ -19,7 +19,7 @@ class DiverRecipe(Recipe):
     feature_rate: float = 0.1
     by_rows: bool = True  # features train by RMSprop, with one mean square a vertex; otherwise by Adam
     generator_rate: float = 1e-3
-    muon: bool = True  # for the decoder's matrices; otherwise plain Adam trains everything at `rate`
+    shampoo: bool = True  # for the decoder's matrices; otherwise plain Adam trains everything at `rate`
     # The rate rises over `warm_up` steps in each stage, holds for part of the budget, and falls to `floor`.
     warm_up: int = 20
     hold: float = 0.3
@@ -78,7 +78,7 @@ def recipe(config: Config, space: Space) -> DiverRecipe:
         follow_error=False,
         random_background=False,
         depth=0,
-        muon=False,
+        shampoo=False,
         by_rows=False,
         as_bytes=False,
         warm_up=1,

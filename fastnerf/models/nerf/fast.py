@@ -1,4 +1,4 @@
-"""`--recipe fast`: one network, sampled only in occupied cells, with a smooth density and Muon."""
+"""`--recipe fast`: one network, sampled only in occupied cells, with a smooth density and Shampoo."""
 
 import math
 from dataclasses import replace
@@ -44,7 +44,9 @@ class FastNerf(Model):
     def complete(cls, config: Config, space: Space, backend: Backend, image_size: int) -> Config:
         if config.steps is None and config.seconds is None:
             config = replace(config, seconds=170 if backend.gpu else 300)
-        return replace(config, batch_rays=config.batch_rays or (4096 if backend.gpu else recipes.cpu_batch(config)))
+        return replace(
+            config, batch_rays=config.batch_rays or (4096 if backend.gpu else recipes.cpu_batch(config))
+        )
 
     @classmethod
     def tilings(cls, backend: Backend) -> list[tuple[int, ...]]:
@@ -90,7 +92,7 @@ class FastNerf(Model):
         matrices = [weight for weight in self.network.weights.values() if weight.shape[1] > 4]
         heads = [weight for weight in self.network.weights.values() if weight.shape[1] <= 4]
         return [
-            Group(matrices, self.recipe.rate, "muon", betas=(0.9, 0.99), eps=1e-15),
+            Group(matrices, self.recipe.rate, "shampoo", betas=(0.9, 0.97)),
             Group([*heads, *self.network.biases.values()], self.recipe.rate, betas=(0.9, 0.99), eps=1e-15),
         ]
 

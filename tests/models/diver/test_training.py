@@ -220,7 +220,7 @@ def test_a_small_object_on_white_is_not_lost(recipe, seed):
         )
         on = closest.norm(dim=1) < 0.33  # a twentieth of the rays
         (pixels,), penalty = model.predict(Rays(closest - 4 * views, views, views), torch.rand(256))
-        optimizer.set_rate(model.rate(step, 0))
+        optimizer.prepare(model.rate(step, 0))
         optimizer.step(
             (pixels.rgb + 1 - pixels.opacity[:, None] - (1 - 0.8 * on[:, None])).square().mean() + penalty
         )
