@@ -20,7 +20,7 @@ LENGTH = 1024  # most samples a ray; the shortest step crosses the box's diagona
 FIRST_LENGTH = 16  # likewise for the first, longest step
 ENOUGH_RAYS = 24  # per square of the grid's side, to tell which cells none stops in
 # A part is carved away once rays have found it empty in this many periods in a row; sooner if never full.
-CREDIT, FIRST_CREDIT = 12, 3
+CREDIT, FIRST_CREDIT = 4, 3
 
 
 class Occupancy(nn.Module):
