@@ -18,7 +18,8 @@ TILES_PER_RAY = 64  # so a tile's error is measured about every 64 steps
 PERIOD = 16  # steps between changes of the odds
 STOCK = 2**19  # most rays that are drawn at once
 MEMORY = 0.7  # share of a tile's running error that outlasts each new ray
-FLOOR = 0.2  # odds that every tile gets besides its RMS error, as a share of the mean
+FLOOR = 0.1  # odds that every tile gets besides its RMS error, as a share of the mean
+FLAT = 0.02  # contrast that every pixel counts as having, besides its own
 
 
 class Batch(NamedTuple):
@@ -72,14 +73,16 @@ class Batches:
 
     def draw(self, count: int = 1, step: int = 0) -> Batch:
         """`count` batches, end to end. Every process draws the same ones, and keeps its own share."""
-        u = torch.rand(count * self.size, 7, dtype=torch.float64, device=self.device)
+        u = torch.rand(
+            count * self.size, 6 + 2 * self.recipe.candidates, dtype=torch.float64, device=self.device
+        )
         u = u[distributed.rank() :: distributed.size()]
         tile = torch.searchsorted(self.cdf, u[:, 0] * self.cdf[-1], right=True).clamp_(max=len(self.cdf) - 1)
-        view, xy, pixel = self._locate(tile, u[:, 1:3])
+        view, xy, pixel, used = self._choose(tile, u[:, 1], u[:, 6:].unflatten(1, (-1, 2)))
         colour, alpha = (self.pixels[pixel] / 255).split([3, 1], dim=1)
         background = constant(self.space.background, self.device).expand_as(colour)
-        background = (u[:, 4:].float() if self.random_background else background).contiguous()
-        used = torch.ones_like(alpha[:, 0]) if self.mask is None else self.mask[pixel].float()
+        background = (u[:, 3:6].float() if self.random_background else background).contiguous()
+        used = used if self.mask is None else used * self.mask[pixel]
         rgb = torch.lerp(background, colour, alpha)
         aimed = self.cameras.rays(view, xy + 0.5)
         rays, stops = self.space.rays(*aimed), None
@@ -88,7 +91,7 @@ class Batches:
             weight = (share * (self.error * self.area).sum()).clamp(min=self.recipe.least_depth) * alpha[:, 0]
             stops = self.prior.stops(view, (xy + 0.5) / self.cameras.sizes[view], aimed, rays, weight)
         targets = Targets(rgb, background, used, self.odds[tile], view.int(), tile.int(), stops)
-        return Batch(rays, u[:, 3].float(), targets)
+        return Batch(rays, u[:, 2].float(), targets)
 
     def of_step(self, step: int, reseed: Callable[[int], object]) -> Batch:
         """Always in the same tensors, for a CUDA graph to read. Several steps' rays are drawn at once,
@@ -128,12 +131,31 @@ class Batches:
             for xy in torch.cartesian_prod(y, x).flip(1).split(chunk):
                 yield self.space.rays(*self.cameras.rays(xy.new_full((1,), view), xy + 0.5))
 
+    def _choose(self, tile: Tensor, lot: Tensor, u: Tensor) -> tuple[Tensor, ...]:  # u: [R, candidates, 2]
+        """`_locate`'s results for one of a few pixels in each tile, and the weight that keeps the draw fair.
+
+        Errors gather on edges, so a pixel's odds are the root of its contrast with its neighbours.
+        """
+        view, xy, pixel = self._locate(tile[:, None], u)
+        width = self.cameras.sizes[view, 0]
+        near = torch.stack([pixel, pixel - 1, pixel + 1, pixel - width, pixel + width])
+        rgba = self.pixels.index_select(0, near.clamp_(0, len(self.pixels) - 1).flatten()) / 255
+        rgba[:, :3] *= rgba[:, 3:]
+        rgba = rgba.view(*near.shape, 4)
+        odds = ((rgba[1:] - rgba[0]).square().sum(dim=0).sum(dim=2).sqrt() + FLAT).sqrt()
+        cdf = odds.cumsum(dim=1)
+        chosen = (
+            torch.arange(len(tile), device=self.device),
+            (cdf[:, :-1] < lot[:, None] * cdf[:, -1:]).sum(dim=1),
+        )
+        return view[:, 0], xy[chosen], pixel[chosen], odds.mean(dim=1) / odds[chosen]
+
     def _locate(
         self, tile: Tensor, u: Tensor | float
-    ) -> tuple[Tensor, Tensor, Tensor]:  # u: [R, 2] in [0, 1)
+    ) -> tuple[Tensor, Tensor, Tensor]:  # u: [..., 2] in [0, 1)
         """The view, column and row, and index among all pixels, of a place in each tile."""
         view, xy = self.view[tile], self.corner[tile] + (u * self.extent[tile]).long()
-        return view, xy, self.starts[view] + xy[:, 1] * self.cameras.sizes[view, 0] + xy[:, 0]
+        return view, xy, self.starts[view] + xy[..., 1] * self.cameras.sizes[view, 0] + xy[..., 0]
 
     def _error_of_nothing(self) -> Tensor:
         """Each tile's error under an empty model, from three of its pixels.

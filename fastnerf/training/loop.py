@@ -71,6 +71,7 @@ class Trainer:
     def _advance(self) -> None:
         if self.step % PERIOD == 0:
             self.batches.reweigh(early=self.step < 500)
+            self.exposure.data.mul_(self.model.recipe.exposure_memory)
         batch = self.batches.of_step(self.step, lambda first: self._reseed(2 * first))
         self._reseed(2 * self.step + 1)
         self._maintain(self.progress)

@@ -13,7 +13,7 @@ class Targets(NamedTuple):
 
     rgb: Tensor  # [R, 3] the truth, over `background`
     background: Tensor  # [R, 3]
-    used: Tensor  # [R] 0 for a masked pixel, else 1
+    used: Tensor  # [R] each ray's weight: about 1, and 0 for a masked pixel
     odds: Tensor  # [R] of drawing this ray, relative to drawing uniformly
     view: Tensor  # [R]
     tile: Tensor  # [R]

@@ -33,7 +33,7 @@ class FastRecipe(NerfRecipe):
     # each frequency are `fade` times those on the one before, so that it starts smooth.
     first_octave: float = 2.0
     octave_step: float = 0.78125
-    fade: float = 0.7
+    fade: float = 0.8
 
     grid: int = 64  # cells along each side
     split: int = 2  # parts along each side of a cell; training rays carve away the empty ones
@@ -89,9 +89,10 @@ def fast(config: Config, space: Space) -> FastRecipe:
         "unbounded": {"culled": 0.75, "distortion": 3e-3, "nearness": 3e-3, "view_blur": 2.0},
     }
     return FastRecipe(
-        rate=8e-3,
+        rate=5e-3,
+        candidates=4,
         stop=5e-3,
-        cutoff=1.0,
+        cutoff=0.7,
         exposure_rate=exposure_rate(space),
         first_density=1 / math.e,
         density_noise=0.0,
