@@ -59,5 +59,5 @@ def misplacement(depth: Tensor, opacity: Tensor, stops: Tensor) -> Tensor:  # [R
 def note(error: Tensor, targets: Targets, record: Record) -> None:  # error: [R]
     error, fairness = error.nan_to_num(0, 0) * targets.used, targets.used / targets.odds
     record.tiles.index_add_(0, targets.tile, torch.stack([error, torch.ones_like(error)], dim=1))
-    mean = (error * fairness).sum() / fairness.sum().clamp(min=1e-10)
+    mean = (error / targets.odds).sum() / fairness.sum().clamp(min=1e-10)
     record.error.lerp_(mean, torch.where(record.error > 0, 0.1, 1.0))

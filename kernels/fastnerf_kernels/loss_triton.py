@@ -81,12 +81,9 @@ def pixel_kernel(
     if sums_ptr is not None:
         error = used * tl.sum(residual * residual, axis=1) / 3
         tl.store(sums_ptr + tl.program_id(0), tl.sum(error + used * misplaced) / rays)
-        error, fairness = (
-            tl.where(error < float("inf"), error, 0.0),
-            used / tl.load(odds_ptr + ray, real, 1.0),
-        )
-        tl.store(sums_ptr + tl.num_programs(0) + tl.program_id(0), tl.sum(error * fairness))
-        tl.store(sums_ptr + 2 * tl.num_programs(0) + tl.program_id(0), tl.sum(fairness))
+        error, odds = tl.where(error < float("inf"), error, 0.0), tl.load(odds_ptr + ray, real, 1.0)
+        tl.store(sums_ptr + tl.num_programs(0) + tl.program_id(0), tl.sum(error / odds))
+        tl.store(sums_ptr + 2 * tl.num_programs(0) + tl.program_id(0), tl.sum(used / odds))
         if tiles_ptr is not None:
             tile = tl.load(tile_ptr + ray, real, other=0)
             tl.atomic_add(tiles_ptr + 2 * tile, error, real, "relaxed")
