@@ -113,7 +113,7 @@ def test_a_change_in_place_before_the_backward_pass_raises(changed):
 
 
 def test_inference_mode_works_and_leaves_gradients_working():
-    field_torch._columns.cache_clear()
+    field_torch._frequencies.cache_clear()
     renderer, batch = made(), rays("cpu")
     with torch.inference_mode():
         renderer(*batch)

@@ -23,11 +23,12 @@ class Recipe:
     follow_error: bool = True  # draw more rays where the picture is worse
     # Behind images with alpha and photographed surroundings, so that only empty space explains a clear
     # pixel, and only an opaque surface any other.
+    least_odds: float = 0.2  # that every tile gets besides its RMS error, as a share of the mean
     candidates: int = 1  # pixels of a tile, from which one is drawn by its contrast
     random_background: bool = True
     exposure_rate: float = 0.0  # of each photo's own gain, so that exposure drift is not learnt as fog
-    # Share of the gains that outlasts 16 steps. They keep only what the view's direction cannot explain.
-    exposure_memory: float = 0.6
+    # Share of the gains lost in 16 steps at the peak rate, which leaves smooth changes to the view direction.
+    exposure_decay: float = 0.25
     # The weight of known depths, as a share of the colours' mean squared error; 0 for no prior. They settle
     # where things lie, and then give way to the photos' detail: it halves in `depth_steps`, and falls on.
     depth: float = 0.4

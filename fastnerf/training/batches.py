@@ -18,7 +18,6 @@ TILES_PER_RAY = 64  # so a tile's error is measured about every 64 steps
 PERIOD = 16  # steps between changes of the odds
 STOCK = 2**19  # most rays that are drawn at once
 MEMORY = 0.7  # share of a tile's running error that outlasts each new ray
-FLOOR = 0.1  # odds that every tile gets besides its RMS error, as a share of the mean
 FLAT = 0.02  # contrast that every pixel counts as having, besides its own
 
 
@@ -120,7 +119,7 @@ class Batches:
         self.recent.zero_()
         follow_error = early or self.recipe.follow_error
         odds = (self.error + 1e-12).sqrt() if follow_error else torch.ones_like(self.error)
-        odds = odds + FLOOR * (odds * self.area).sum()
+        odds = odds + self.recipe.least_odds * (odds * self.area).sum()
         torch.div(odds, (odds * self.area).sum(), out=self.odds)
         torch.cumsum((self.odds * self.area).double(), dim=0, out=self.cdf)
 

@@ -71,11 +71,12 @@ class Trainer:
     def _advance(self) -> None:
         if self.step % PERIOD == 0:
             self.batches.reweigh(early=self.step < 500)
-            self.exposure.data.mul_(self.model.recipe.exposure_memory)
         batch = self.batches.of_step(self.step, lambda first: self._reseed(2 * first))
         self._reseed(2 * self.step + 1)
         self._maintain(self.progress)
-        self.optimizer.prepare(self.model.rate(self.step, self.progress))
+        self.optimizer.prepare(share := self.model.rate(self.step, self.progress))
+        if self.step % PERIOD == 0:
+            self.exposure.data.mul_(1 - share * self.model.recipe.exposure_decay)
 
         def step() -> None:
             self.optimizer.step(self.loss(batch))

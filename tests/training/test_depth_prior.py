@@ -245,7 +245,10 @@ def test_the_kernels_pass_on_the_gradient_of_depth(tmp_path, device, settings):
         training.batches.recipe = replace(training.batches.recipe, depth=5)  # outweighs the colours
         found.append(
             torch.cat(
-                [x.flatten() for x in training.optimizer.gradients(training.loss(training.batches.draw()))]
+                [
+                    x.to_dense().flatten()
+                    for x in training.optimizer.gradients(training.loss(training.batches.draw()))
+                ]
             )
         )
     assert torch.cosine_similarity(*found, dim=0) > 0.99
@@ -254,7 +257,7 @@ def test_the_kernels_pass_on_the_gradient_of_depth(tmp_path, device, settings):
 def test_a_run_that_began_without_depths_resumes_without_them(tmp_path):
     scene, out = mapped(tmp_path / "scene"), tmp_path / "run"
     fastnerf.fit(scene, out, steps=1, batch_rays=8, downscale=8)
-    edit(out / runs.MANIFEST, lambda content: content["recipe"].pop("depth"))
+    edit(out / runs.MANIFEST, lambda content: (content["recipe"].pop("depth"), content.update(format=2)))
     (scene / "images/01 depth.png").write_bytes(b"")
     assert fastnerf.fit(scene, out, steps=2, resume=True).step == 2
     assert json.loads((out / runs.MANIFEST).read_bytes())["recipe"]["depth"] == 0

@@ -34,7 +34,9 @@ def two_processes(*arguments):
 
 
 def gradients(scene):
+    """Without the lottery among faint samples, which each process holds for itself."""
     training = trainer(fastnerf.load_scene(scene), steps=1, batch_rays=64)
+    training.model.options = training.model.options._replace(cutoff=0)
     return training.optimizer.gradients(training.loss(training.batches.draw()))
 
 

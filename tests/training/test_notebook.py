@@ -83,7 +83,7 @@ def test_views_by_index(scene, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("settings", "usual"), [(FAST, 6e-3), (PAPER, 5e-4), (FAST | {"method": "diver32", "grid": 8}, 5e-3)]
+    ("settings", "usual"), [(FAST, 5e-3), (PAPER, 5e-4), (FAST | {"method": "diver32", "grid": 8}, 7e-3)]
 )
 def test_the_learning_rate_scales_the_first_step(scene, tmp_path, settings, usual):
     def first_step(rate):

@@ -84,6 +84,22 @@ def test_rays_go_where_the_error_is_and_the_reported_error_stays_fair(scene, pla
     assert reported == pytest.approx(0.01, rel=0.15)
 
 
+def test_pixels_drawn_by_contrast_are_weighed_back_to_a_fair_sample(scene):
+    def shares(candidates):
+        """Of rays on the silhouette: as drawn, and as weighed."""
+        recipe = replace(RECIPE, candidates=candidates, random_background=False)
+        batches = Batches(load_scene(scene), 1, recipe, CPU.device)
+        tiles = torch.arange(len(batches.view)).repeat(200)
+        *_, pixel, weight = batches._choose(
+            tiles, torch.rand(len(tiles)), torch.rand(len(tiles), candidates, 2)
+        )
+        edge = (batches.pixels[pixel, 3] != batches.pixels[pixel - 1, 3]).float()
+        return float(edge.mean()), float((edge * weight).mean())
+
+    (uniform, _), (drawn, weighed) = shares(1), shares(4)
+    assert drawn > 1.05 * uniform and weighed == pytest.approx(uniform, rel=0.02)
+
+
 def test_a_steps_batch_follows_from_the_seed_and_step_alone(scene):
     def drawn(*steps):
         batches = Batches(load_scene(scene), 20, RECIPE, CPU.device)

@@ -29,11 +29,11 @@ class FastRecipe(NerfRecipe):
     growth: float = 0.4
     most_samples: int = 64
 
-    # The positions' encoding spends no frequency on waves longer than the box. A new network's weights on
-    # each frequency are `fade` times those on the one before, so that it starts smooth.
-    first_octave: float = 2.0
-    octave_step: float = 0.78125
-    fade: float = 0.8
+    # The `Octaves` of the positions' encoding. A new network's weights on each frequency are `fade` times
+    # those on the one before, so that it starts smooth.
+    first_octave: float = 0.0
+    octave_step: float = 1.0
+    fade: float = 1.0
 
     grid: int = 64  # cells along each side
     split: int = 2  # parts along each side of a cell; training rays carve away the empty ones
@@ -82,14 +82,16 @@ def paper(space: Space) -> NerfRecipe:
 
 
 def fast(config: Config, space: Space) -> FastRecipe:
+    # An object needs no waves longer than its box; without them, a room's walls form too near.
     # The distance behind photographs is never culled: a guess there looks better than a hole.
     of_space: dict[str, dict] = {
-        "bounded": {},
+        "bounded": {"first_octave": 2.0, "octave_step": 0.78125, "fade": 0.8},
         "forward": {"culled": 0.0, "distortion": 3e-3},
         "unbounded": {"culled": 0.75, "distortion": 3e-3, "nearness": 3e-3, "view_blur": 2.0},
     }
     return FastRecipe(
         rate=5e-3,
+        least_odds=0.1,
         candidates=4,
         stop=5e-3,
         cutoff=0.7,
