@@ -39,7 +39,7 @@ def of_run(folder):
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     return {
         "label": manifest["config"]["method"],
-        "scene": f"{Path(manifest['scene'] or 'built-in').name}, --downscale {manifest['config']['downscale']}",
+        "scene": f"{Path(manifest['scene'] or 'built-in').name}, downscale {manifest['config']['downscale']}",
         "backend": "{device}, {precision}".format(**manifest["history"][-1]),
         "curve": [{"seconds": x["seconds"], "psnr": x["val_psnr"]} for x in lines if "val_psnr" in x],
     }

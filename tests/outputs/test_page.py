@@ -1,4 +1,5 @@
 import math
+import re
 
 import pytest
 import torch
@@ -55,8 +56,11 @@ def test_overlapping_cropped_parts_with_either_decoder(wide, scene, tmp_path):
     narrow = fit(scene, tmp_path / "narrow", method="diver32", quantize=True, **TINY)
     run = compose([wide, Placed(narrow, (0.7, 0.2, 0.3), (20, 0, 70), 0.8)], tmp_path / "both", "cpu")
     export_page(run, tmp_path / "whole.html")
-    export_page(run, tmp_path / "a.html", box := (-0.6, -0.5, -0.45, 1.1, 0.4, 0.5))
-    assert (tmp_path / "a.html").stat().st_size < (tmp_path / "whole.html").stat().st_size
+    export_page(run, tmp_path / "a.html", box := (-0.1, -0.2, -0.3, 0.9, 0.4, 0.4))
+    kept, whole = (
+        re.findall('"features":"[^"]*"', (tmp_path / x).read_text("utf-8")) for x in ("a.html", "whole.html")
+    )
+    assert len("".join(kept)) < len("".join(whole))
     run = cropping.cropped(run, box)
     with open_page(*SIZE) as page:
         page.goto((tmp_path / "a.html").as_uri())

@@ -14,7 +14,7 @@ from fastnerf.core.space import Space
 from fastnerf.scenes import builtin
 from fastnerf.scenes.capture import cameras_of
 from fastnerf.scenes.layouts import read_capture
-from fastnerf.scenes.thumbnails import Pinholes, _distort
+from fastnerf.scenes.thumbnails import Pinholes, distort
 from tests.scenes.studio import GROUND, Studio, dome, facade, flight, street
 from tests.scenes.writers import Shoot, assert_names, look_at, opencv, ring
 
@@ -167,8 +167,8 @@ def test_thumbnails_undo_the_lens_that_rays_follow(tmp_path, lens):
     view = replace(read_capture(Shoot().ngp(tmp_path)).splits["train"][1], lens=lens)
     pixels, cameras = torch.rand(50, 2) * torch.tensor(view.size), Pinholes.of([view])
     origins, directions = cameras_of([view]).rays(torch.tensor([0]), pixels)
-    ideal = cameras.project((origins + 2 * directions).numpy())[0][0] / torch.tensor(cameras.focals).float()
-    torch.testing.assert_close(_distort(ideal, lens) * 44 + torch.tensor([16, 12]), pixels, atol=0.01, rtol=0)
+    places = distort(cameras.project((origins + 2 * directions).numpy())[0][0], view)
+    torch.testing.assert_close((places + 1) / 2 * torch.tensor(view.size), pixels, atol=0.01, rtol=0)
 
 
 @pytest.mark.parametrize("folder", ["nerf_synthetic/lego", "nerf_llff_data/fern", "fox", "colmap_beer"])

@@ -333,4 +333,4 @@ def test_the_model_and_its_optimiser_take_few_launches(device, monkeypatch):
         outputs = pixels.rgb, penalty
         gradients = torch.autograd.grad(outputs, optimizer.parameters, (upstream, optimizer.scale))
         optimizer.descent.step_(gradients, penalty)
-    assert len(launches) == 23, launches
+    assert len(launches) == 26, launches

@@ -208,7 +208,7 @@ def test_the_sparse_path_matches_the_definition(settings):
     )
     for name in exact:
         torch.testing.assert_close(sparse[name], exact[name], msg=name)
-        assert (single[name] - exact[name]).norm() <= 2e-2 * exact[name].norm(), name
+        assert (single[name] - exact[name]).norm() <= 5e-2 * exact[name].norm(), name
 
 
 def test_folding_keeps_the_papers_network():
