@@ -47,7 +47,7 @@ def plan(config: Config, scene: Scene, backend: Backend, builtin: bool) -> tuple
         log.info("Picked %s", " ".join(picked))
     if not backend.gpu:
         paper = "The paper recipe takes weeks on a CPU: expect a blurry picture, or use --recipe fast."
-        fast = "On a CPU, expect a good small picture after a few minutes; full size and detail need a GPU."
+        fast = "On a CPU, expect a good small picture in a few minutes, and a full-size one in ten or more."
         log.info(paper if config.recipe == "paper" else fast)
     return config, scene
 

@@ -1,4 +1,4 @@
-"""NeRF's two recipes. docs/performance.md has the comparisons behind the fast one."""
+"""NeRF's two recipes. The fast one's values were chosen on Lego's validation views."""
 
 import math
 from dataclasses import dataclass
