@@ -206,9 +206,10 @@ def test_the_sparse_path_matches_the_definition(settings):
         outputs(partial(render_torch.render, options=Options(dtype, 1e-4)), *arguments, GEOMETRY)
         for dtype, arguments in ((torch.float64, inputs.double(net, batch)), (torch.float32, (net, batch)))
     )
+    rounded = outputs(lambda f, s: definition(f, s, 1e-4), net, batch, GEOMETRY)  # flips the same ReLUs
     for name in exact:
         torch.testing.assert_close(sparse[name], exact[name], msg=name)
-        assert (single[name] - exact[name]).norm() <= 5e-2 * exact[name].norm(), name
+        assert (single[name] - rounded[name]).norm() <= 2e-2 * exact[name].norm(), name
 
 
 def test_folding_keeps_the_papers_network():
