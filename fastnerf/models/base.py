@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from fastnerf.config import Config
 from fastnerf.core.backend import Backend
 from fastnerf.core.space import Rays, Space
 from fastnerf.models.recipe import Recipe
+from fastnerf_kernels.optim_torch import Rule
 
 
 class Pixels(NamedTuple):
@@ -31,7 +32,7 @@ class Group:
 
     parameters: list[nn.Parameter]
     rate: float  # at the schedule's peak
-    rule: Literal["adam", "shampoo", "rows"] = "adam"  # Shampoo takes matrices; "rows", features
+    rule: Rule = "adam"
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
 

@@ -19,14 +19,7 @@ class Optimizer:
         self.rates = self.peaks.clone()
         self.max_scale = fp16_scale if backend.dtype == torch.float16 else 1.0
         slots = [
-            Slot(
-                parameter.detach(),
-                index,
-                group.rule == "shampoo",
-                group.betas,
-                group.eps,
-                group.rule == "rows",
-            )
+            Slot(parameter.detach(), index, group.rule, group.betas, group.eps)
             for index, group in enumerate(groups)
             for parameter in group.parameters
         ]
@@ -41,13 +34,13 @@ class Optimizer:
             names, state.slots, state.means, state.squares, state.counts
         ):
             named[f"mean.{name}"] = mean
-            if not slot.shampoo:
+            if slot.rule != "shampoo":
                 named |= {f"square.{name}": square, f"count.{name}": count}
         return named | self.roots()
 
     def roots(self) -> dict[str, Tensor]:
         """The part of the state that Shampoo can learn again."""
-        named = {"age": self.descent.age, "growth": self.descent.growth}
+        named = {"age": self.descent.age}
         for name, side in zip(("left", "right"), self.descent.sides if self.descent.matrices else ()):
             named |= {f"{name}.{field}": x for field, x in side._asdict().items()}
         return named

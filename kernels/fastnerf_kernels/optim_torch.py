@@ -3,33 +3,35 @@
 import math
 from collections import defaultdict
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
 from fastnerf_kernels import shampoo_torch
+from fastnerf_kernels.diver.decoder_torch import FEATURES
 from fastnerf_kernels.shampoo_torch import LEAST, Side
 
 FIRST_STEPS = 16  # over which Shampoo's step grows, since it begins without roots
 GROWTH = 2 ** (1 / 1000)  # of the loss scale, in a step that succeeds
-ROW = 32
+
+# Shampoo takes matrices. "rows" is RMSprop for a table of FEATURES columns.
+Rule = Literal["adam", "shampoo", "rows"]
 
 
 class Slot(NamedTuple):
     """A parameter and its update rule."""
 
-    parameter: Tensor  # contiguous; a matrix if `shampoo`
+    parameter: Tensor  # contiguous
     group: int  # which of the rates it takes
-    shampoo: bool
+    rule: Rule
     betas: tuple[float, float]
     eps: float
-    by_rows: bool = False  # RMSprop in place of Adam, for a table of ROW columns
 
     @property
     def moment_shape(self) -> torch.Size:
-        return self.parameter.shape[:1] if self.by_rows else self.parameter.shape
+        return self.parameter.shape[:1] if self.rule == "rows" else self.parameter.shape
 
     @property
     def gain(self) -> float:
@@ -47,13 +49,13 @@ class Descent:
         max_scale: float,
         dtype: torch.dtype,  # of the operands of matrix products
     ) -> None:
-        for parameter, _, shampoo, *_ in slots:
-            if not parameter.is_contiguous() or (shampoo and parameter.dim() != 2):
+        for parameter, _, rule, *_ in slots:
+            if not parameter.is_contiguous() or (rule == "shampoo" and parameter.dim() != 2):
                 raise ValueError(
                     f"need dense parameters, and matrices for Shampoo: {parameter.shape, parameter.stride()}"
                 )
-        if any(x.by_rows and x.parameter.shape[1:] != (ROW,) for x in slots):
-            raise ValueError(f"a table must have {ROW} columns: {[x.parameter.shape for x in slots]}")
+        if any(x.rule == "rows" and x.parameter.shape[1:] != (FEATURES,) for x in slots):
+            raise ValueError(f"a table must have {FEATURES} columns: {[x.parameter.shape for x in slots]}")
         self.slots, self.rates, self.max_scale, self.dtype = slots, rates, max_scale, dtype
         self.scale, self.skipped = rates.new_full((), max_scale), rates.new_zeros(())
         # Each parameter's moments start on a line of the cache.
@@ -65,11 +67,11 @@ class Descent:
         )
         self.counts = rates.new_zeros(len(slots), dtype=torch.float32)  # of the steps taken
 
-        self.matrices = [index for index, slot in enumerate(slots) if slot.shampoo]
+        self.matrices = [index for index, slot in enumerate(slots) if slot.rule == "shampoo"]
         sizes = ([slots[i].parameter.shape[axis] for i in self.matrices] for axis in range(2))
         self.sides = [Side.new(rates, len(x), -(-max(x, default=0) // 32) * 32) for x in sizes]
         self.age = torch.zeros((), dtype=torch.int64)  # steps begun, on the host
-        self.growth = rates.new_ones(())
+        self.growth = rates.new_ones(())  # follows from `age`
 
     def prepare(self) -> None:
         """Call before each step, outside any graph. Roots are renewed ever more seldom."""
@@ -90,10 +92,9 @@ class Descent:
         alike = defaultdict(list)
         for index, slot in enumerate(self.slots):
             alike[slot.group].append(index)
+        rules = {"adam": self._adam, "shampoo": self._shampoo, "rows": self._rows}
         for indices in alike.values():
-            slot = self.slots[indices[0]]
-            rule = self._shampoo if slot.shampoo else self._rows if slot.by_rows else self._adam
-            rule(indices, [gradients[i] for i in indices], failed)
+            rules[self.slots[indices[0]].rule](indices, [gradients[i] for i in indices], failed)
         self.skipped += failed
         self.scale.mul_(torch.where(failed > 0, 0.5, GROWTH)).clamp_(1, self.max_scale)
 
@@ -131,7 +132,7 @@ class Descent:
             else:
                 rows = gradient.norm(dim=1).nonzero().squeeze(1)
                 values = gradient.index_select(0, rows)
-            latest = (values.norm(dim=1) / self.scale).square_() / ROW
+            latest = (values.norm(dim=1) / self.scale).square_() / FEATURES
             share = latest.sign() * (1 - slot.betas[1])
             total = totals.index_select(0, rows).lerp_(torch.ones_like(share), share)
             square = squares.index_select(0, rows).lerp_(latest, share)

@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastnerf_kernels import optim_torch, shampoo_torch
+from fastnerf_kernels.diver.decoder_triton import FEATURES
 from fastnerf_kernels.interpreting_triton import INTERPRETED
 from fastnerf_kernels.optim_torch import Slot
 
@@ -22,7 +23,7 @@ LEAST, GROWTH = tl.constexpr(shampoo_torch.LEAST), tl.constexpr(optim_torch.GROW
 BLOCK = 16384 if INTERPRETED else 1024  # elements that a program updates
 
 # Columns of the table of tensors. MATRIX is the place in Shampoo's batch, or else ADAM or BY_ROWS.
-ADAM, BY_ROWS, ROW = map(tl.constexpr, (-1, -2, optim_torch.ROW))
+ADAM, BY_ROWS = map(tl.constexpr, (-1, -2))
 SIZE, START, FIRST_BLOCK, GROUP, MATRIX, COLUMNS, FIELDS = map(tl.constexpr, range(7))
 # Columns of the table of rules: 1 - beta and log(beta) of each moment, then Adam's epsilon or Shampoo's gain.
 SHARES, LOGS, EPS_OR_GAIN, NUMBERS = map(tl.constexpr, (0, 2, 4, 5))
@@ -65,7 +66,7 @@ def _warmth(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _rows(
-    pointer: tl.tensor,  # [rows, ROW], as is the next
+    pointer: tl.tensor,  # [rows, FEATURES], as is the next
     gradient: tl.tensor,
     totals_ptr: tl.tensor,  # [rows], as is the next
     squares_ptr: tl.tensor,
@@ -73,7 +74,7 @@ def _rows(
     rate: tl.tensor,
 ) -> None:
     """Reads and writes only the rows that have a gradient."""
-    latest, share = tl.sum(gradient * gradient, axis=1) / ROW, tl.load(rule + SHARES + 1)
+    latest, share = tl.sum(gradient * gradient, axis=1) / FEATURES, tl.load(rule + SHARES + 1)
     touched = latest > 0
     parameter = tl.load(pointer, touched[:, None], other=0.0)
     total = _lerp(tl.load(totals_ptr, touched, other=0.0), 1.0, share)
@@ -126,10 +127,11 @@ def moments_kernel(
     rule, place, matrix = rules_ptr + tensor * NUMBERS, tl.load(row + START) + index, tl.load(row + MATRIX)
     gradient = tl.load(_pick(gradients, tensor) + index, real, other=0.0) * (1 / tl.load(scale_ptr))
     if matrix == BY_ROWS:
-        line = (tl.program_id(0) - tl.load(row + FIRST_BLOCK)) * (BLOCK // ROW) + tl.arange(0, BLOCK // ROW)
+        LINES: tl.constexpr = BLOCK // FEATURES
+        line = (tl.program_id(0) - tl.load(row + FIRST_BLOCK)) * LINES + tl.arange(0, LINES)
         _rows(
-            _pick(parameters, tensor) + tl.reshape(index, (BLOCK // ROW, ROW)),
-            tl.reshape(gradient, (BLOCK // ROW, ROW)),
+            _pick(parameters, tensor) + tl.reshape(index, (LINES, FEATURES)),
+            tl.reshape(gradient, (LINES, FEATURES)),
             means_ptr + tl.load(row + START) + line,
             squares_ptr + tl.load(row + START) + line,
             rule,
@@ -211,14 +213,13 @@ class Descent(optim_torch.Descent):
         blocks = torch.tensor([triton.cdiv(x.parameter.numel(), BLOCK) for x in slots])
         table, rules = [], []
         for index, (slot, first) in enumerate(zip(slots, (blocks.cumsum(dim=0) - blocks).tolist())):
-            matrix = (
-                (self.matrices.index(index), slot.parameter.shape[1])
-                if slot.shampoo
-                else ((BY_ROWS if slot.by_rows else ADAM).value, 0)
-            )
+            if slot.rule == "shampoo":
+                matrix, eps_or_gain = (self.matrices.index(index), slot.parameter.shape[1]), slot.gain
+            else:
+                matrix, eps_or_gain = ((BY_ROWS if slot.rule == "rows" else ADAM).value, 0), slot.eps
             table.append((slot.parameter.numel(), self.starts[index], first, slot.group, *matrix))
             logs = (math.log(beta) if beta else -math.inf for beta in slot.betas)
-            rules.append((*(1 - beta for beta in slot.betas), *logs, slot.gain if slot.shampoo else slot.eps))
+            rules.append((*(1 - beta for beta in slot.betas), *logs, eps_or_gain))
         self.owners = torch.repeat_interleave(blocks).int().to(rates.device)
         self.table, self.rules = rates.new_tensor(table, dtype=torch.int32), rates.new_tensor(rules)
         self.blocks = (self.table[self.owners, MATRIX.value] >= 0).nonzero()[:, 0].int()

@@ -65,14 +65,14 @@ def test_the_kernels_match_the_definition(device, matrices):
     for _ in range(3):
         gradients = [1e-5 * torch.randn(shape) * torch.logspace(0, -2, shape[-1]) for shape in shapes]
         steps.append(torch.cat([x.flatten() for x in gradients]).to(device))
-    results = []
+    results, rules = [], ["adam", "shampoo", "rows"]
     for descent, kind, dtype in [
         (Backend(device, fused=True).op(Descent), torch.float32, torch.float16),
         (Descent, torch.float32, torch.float16),
         (Descent, torch.float64, torch.float64),
     ]:
         slots = [
-            Slot(torch.zeros(shape, dtype=kind, device=device), group, group == 1, betas, eps)
+            Slot(torch.zeros(shape, dtype=kind, device=device), group, rules[group], betas, eps)
             for shape in shapes
             for group in [1 if shape in matrices else 0 if len(shape) == 1 else 2]
             for betas, eps in [((0.9, 0.999), 1e-8) if group == 0 else ((0.95, 0.9), 1e-15)]
