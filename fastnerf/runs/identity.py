@@ -1,7 +1,7 @@
-"""Knowing a scene by its content: a digest of each image, and the cameras."""
+"""Knowing a scene by its content: a digest of each image and depth map, and the cameras."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,16 +12,21 @@ from fastnerf.core.errors import UserError
 from fastnerf.scenes import Scene, Split
 from fastnerf.scenes.arrays import ImageArray
 from fastnerf.scenes.capture import View, some
-from fastnerf.scenes.images import Photo, photo_names
+from fastnerf.scenes.images import ImageFile, Photo, photo_names
 from fastnerf.scenes.layouts import plain_photos
 
 Digests = dict[str, str]  # by the name of a view or file
 UNPOSED = "unposed"  # beside the splits: the photos or video that `fit` found poses for
+DEPTHS = "depths"  # likewise: the training views' depth maps, in a run that would train on any
 
 
 def of_scene(scene: Scene) -> dict[str, Digests]:
     """By split. The built-in scene has none."""
     return {name: digests for name, split in scene.splits.items() if (digests := _of_split(split))}
+
+
+def of_depths(scene: Scene) -> Digests:
+    return _of_views([view for view in scene.splits["train"].views if view.depth], lambda view: [view.depth])
 
 
 def of_unposed(source: Path) -> Digests:
@@ -54,6 +59,16 @@ def difference(
     return None
 
 
+def depth_difference(scene: Scene, images: dict[str, Digests]) -> str | None:
+    """Only training reads depth maps. A run that has no record of them takes whatever it finds."""
+    if DEPTHS not in images:
+        return None
+    stored, found = images[DEPTHS], of_depths(scene)
+    if views := sorted({name for name, _ in stored.items() ^ found.items()}):
+        return f"the depth maps of {some(views)} were changed, added or removed"
+    return None
+
+
 def change(stored: Digests, found: Digests, lost: list[str]) -> str:
     """Between records that differ. `lost` names the images that are gone."""
     edited = [name for name in stored if found.get(name, stored[name]) != stored[name]]
@@ -78,12 +93,16 @@ def same_cameras(a: Cameras, b: Cameras) -> bool:
 
 
 def _of_split(split: Split) -> Digests:
-    def of_view(view: View) -> str:
-        assert isinstance(view.picture, Photo)
-        files = [*view.picture.source(split.downscale).parts, *([view.mask.largest] if view.mask else [])]
-        return _digest(x.pixels.tobytes() if isinstance(x, ImageArray) else x.path for x in files)
+    return _of_views(
+        [view for view in split.views if isinstance(view.picture, Photo)],
+        lambda view: [*view.photo.source(split.downscale).parts, view.mask.largest if view.mask else None],
+    )
 
-    views = [view for view in split.views if isinstance(view.picture, Photo)]
+
+def _of_views(views: list[View], files: Callable[[View], Sequence[ImageFile | None]]) -> Digests:
+    def of_view(view: View) -> str:
+        return _digest(x.pixels.tobytes() if isinstance(x, ImageArray) else x.path for x in files(view) if x)
+
     with ThreadPoolExecutor() as pool:
         return dict(zip((view.name for view in views), pool.map(of_view, views)))
 

@@ -34,7 +34,7 @@ def promote(folder: Path) -> None:
         return
     with suppress(UserError, FileNotFoundError):
         old, new = read_manifest(folder), read_manifest(place)
-        if old.scene != new.scene and old.images != new.images:
+        if old.scene != new.scene and old.images.get("train") != new.images.get("train"):
             (folder / CROP).replace(folder / f"earlier-{CROP}")  # it would cut another scene
     for name in (MODEL, PREVIEW):  # the old model must never stand beside the new settings
         (folder / name).unlink(missing_ok=True)

@@ -115,6 +115,7 @@ def _resumed(folder: Path, place: Path, source: Source, asked: Config, exact: bo
         source = manifest.scene
     scene = load_scene(source, config)
     refuse(identity.difference(scene, runs.read_cameras(place), manifest.images, "train"))
+    refuse(identity.depth_difference(scene, manifest.images))
 
     done = _spent(config, position)
     if done and not position.finished and _spent(manifest.config, position):  # stopped after its last step
@@ -147,6 +148,8 @@ def build(folder: Path, start: Start, backend: Backend) -> tuple[Run, Trainer, S
     splits = {name: split.cameras for name, split in scene.splits.items()}
     run = Run(model, splits, scene.path, folder, trainer.step, trainer.seconds)
     run.images = identity.of_scene(scene) | ({identity.UNPOSED: start.unposed} if start.unposed else {})
+    if run.images and model.recipe.depth and config.depth_prior == "auto":
+        run.images[identity.DEPTHS] = identity.of_depths(scene)
     run.data = start.given
     run.history = runs.extended(save.manifest.history if save else [], backend, trainer.step)
     return run, trainer, scene
