@@ -49,6 +49,7 @@ WARM_STEPS, COMPARED_STEPS, FIRST_COMPARED = 5, 2, 64
 # ReLU that rounding flips in a heavy sample, which has cost a right gradient 0.06.
 MULTIPLE = 3
 FLOORS = {"pixels": 0.01, "gradient": 0.12, "step": 0.25}
+DEPTH_WEIGHT = 0.15  # gives the depths two to four times the colours' gradient
 PADDED = 1024  # no backend pads a ray to more samples
 FLIPS = 1e-3  # of the paper's pixels: its last interval is endless, so one rounded sign changes a whole pixel
 FEW = 16  # so few numbers may all lie near zero by chance
@@ -197,7 +198,21 @@ def _outputs(trainer: Trainer, batch: Batch) -> Tensors:
         differentiate("the penalty", 0.03 * (penalty / penalty.detach() + 0.1 * passes[-1].rgb.mean()))
     model.backend.generator.manual_seed(0)
     differentiate("the loss", trainer.loss(batch))
+    if model.recipe.depth and model.config.depth_prior != "none":  # known depths compile other kernels
+        model.backend.generator.manual_seed(0)
+        differentiate("the loss with depths", trainer.loss(_with_depths(batch, model.space)))
     return found
+
+
+def _with_depths(batch: Batch, space: Space) -> Batch:
+    """Most rays are to stop where they leave the space, and that outweighs their colours.
+
+    The tolerance is wide, or the rounding of a ray's depth would change its gradient.
+    """
+    target = space.span(batch.rays)[1].clamp(min=0.1)
+    weight = DEPTH_WEIGHT * (torch.arange(len(target), device=target.device) % 4)
+    stops = torch.stack([target, 0.2 * target, torch.full_like(target, 0.2), weight], dim=1)
+    return batch._replace(targets=batch.targets._replace(stops=stops))
 
 
 def _noise(like: Tensor) -> Tensor:

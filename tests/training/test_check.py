@@ -18,6 +18,7 @@ from fastnerf.runs import check
 from fastnerf.runs.check import Job, Verdict
 from fastnerf.training import trial
 from fastnerf.training.loop import Trainer
+from fastnerf_kernels.loss_torch import pixel_loss
 from fastnerf_kernels.nerf import occupancy_torch
 
 NERF, DIVER = {}, {"method": "diver32"}
@@ -81,6 +82,15 @@ def test_one_wrong_gradient_fails_however_small_its_parameter(definitions_as_ker
     monkeypatch.setattr(Trainer, "loss", faulty)
     verdict = attempt(NERF)
     assert verdict.outcome == "failed" and names[0] in verdict.reason
+
+
+@pytest.mark.parametrize(("settings", "space"), [(NERF, "forward"), (NERF, "bounded"), (DIVER, "unbounded")])
+def test_a_wrong_gradient_of_depth_fails(definitions_as_kernels, monkeypatch, settings, space):
+    def faulty(rgb, depth, *rest):
+        return pixel_loss(rgb, torch.lerp(depth, depth.detach(), 0.3), *rest)
+
+    monkeypatch.setattr(Backend, "op", lambda self, f: faulty if self.fused and f is pixel_loss else f)
+    assert "the loss with depths" in attempt(settings, space).reason
 
 
 def test_wrong_pixels_for_the_last_rays_fail(definitions_as_kernels, monkeypatch):
