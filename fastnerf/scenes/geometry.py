@@ -22,6 +22,7 @@ WALK_DISTANCE = 2.0  # of the median camera from the centre of an unbounded spac
 FORWARD_DEGREES = 35  # the most that a forward-facing camera turns from the mean; LLFF's layout gets more
 LLFF_DEGREES = 50
 NDC_DEGREES = 88  # NDC sends rays at 90° from the mean axis to infinity
+HELD_OUT_MARGIN = 0.1  # the most that held-out views add to each side of a forward box, as a share of it
 # A displayed image's right and up, in the stored one's, by EXIF orientation.
 UPRIGHT = {3: ((-1, 0), (0, -1)), 6: ((0, 1), (-1, 0)), 8: ((0, -1), (1, 0))}
 
@@ -277,10 +278,20 @@ def _forward(rig: Rig, capture: Capture) -> Space:
         ndc=(float(focal[0]), float(focal[1])),
         up=_vector(frame[1]),
     )
-    rays = space.rays(*Rig([view for views in capture.splits.values() for view in views]).rays(3))
-    ahead = rays.views[:, 2] < -np.cos(np.radians(NDC_DEGREES))  # a held-out camera may look elsewhere
+    trained = _reach(space, rig)
+    every = _reach(space, Rig([view for views in capture.splits.values() for view in views]))
+    # A held-out camera that looks elsewhere would leave few of a grid's cells to what was photographed.
+    spare = HELD_OUT_MARGIN * np.ptp(trained, axis=0)
+    lower, upper = every.clip(trained[0] - spare, trained[1] + spare)
+    return replace(space, lower=_vector(lower), upper=_vector(upper))
+
+
+def _reach(space: Space, rig: Rig) -> np.ndarray:  # [2, 3]
+    """The box around the cameras' rays, in NDC."""
+    rays = space.rays(*rig.rays(3))
+    ahead = rays.views[:, 2] < 0
     ends = torch.cat([rays.origins[ahead], (rays.origins + rays.directions)[ahead]])
-    return replace(space, lower=_vector(ends.amin(dim=0).numpy()), upper=_vector(ends.amax(dim=0).numpy()))
+    return torch.stack(ends.aminmax(dim=0)).numpy()
 
 
 def _unbounded(rig: Rig, capture: Capture) -> Space:

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 import torch
 
+from fastnerf import scene_from_arrays
 from fastnerf.config import SceneConfig
 from fastnerf.core.space import INNER, Space
 from fastnerf.scenes import builtin, load_scene
-from tests.scenes.writers import FOCAL, Shoot, all_rays, assert_refused, edit, look_at, ring, wall
+from tests.scenes.writers import FOCAL, Shoot, all_rays, assert_refused, edit, look_at, noise, ring, wall
 
 CLEAR, WHITE, BLACK = (0, 0, 0, 0), (255, 255, 255), (0, 0, 0)
 OUTWARD = [look_at(pose[:3, 3] * [0.1, 0.1, 0.1], 2 * pose[:3, 3] * [1, 1, 0]) for pose in ring()]
@@ -102,6 +103,16 @@ def test_forward_space_is_llffs_normalisation_and_holds_every_ray(tmp_path):
     for split in scene.splits.values():
         first, last = space.span(space.rays(*all_rays(split.cameras).split(3, dim=1)))
         assert (first == 0).all() and (last == 1).all()
+
+
+@pytest.mark.parametrize("degrees", [40, 67, 90, 180])
+def test_a_held_out_camera_that_looks_aside_hardly_widens_a_forward_space(degrees):
+    aside = look_at([1, 0, 0], [1 + np.sin(np.radians(degrees)), np.cos(np.radians(degrees)), 0])
+    images, poses = [noise(i) for i in range(10)], [*wall(), aside]
+    alone = scene_from_arrays(images[:9], poses[:9], FOCAL, test=[]).space
+    space = scene_from_arrays(images, poses, FOCAL, test=[9]).space
+    ratios = np.subtract(space.upper, space.lower) / np.subtract(alone.upper, alone.lower)
+    assert space.kind == "forward" and (ratios >= 1).all() and (ratios < 1.21).all() and ratios[2] == 1
 
 
 def test_unbounded_space_is_centred_upright_and_scaled(tmp_path):
