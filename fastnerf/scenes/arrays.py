@@ -13,7 +13,8 @@ from PIL import Image
 from fastnerf.config import SceneConfig
 from fastnerf.core.errors import UserError
 from fastnerf.scenes.capture import Capture, View, checked_pose
-from fastnerf.scenes.images import ImageFile, Photo
+from fastnerf.scenes.depths import MILLIMETRES, check_turn
+from fastnerf.scenes.images import ImageFile, Photo, Size
 from fastnerf.scenes.loading import build_scene
 from fastnerf.scenes.scene import Scene
 
@@ -22,7 +23,7 @@ from fastnerf.scenes.scene import Scene
 class ImageArray(ImageFile):
     """Pixels that stand in for a file."""
 
-    pixels: np.ndarray  # [H, W], [H, W, 3] or [H, W, 4] uint8
+    pixels: np.ndarray  # [H, W], [H, W, 3] or [H, W, 4] uint8; or a depth map, [H, W] float32
 
     @contextmanager
     def _open(self) -> Iterator[Image.Image]:
@@ -35,6 +36,7 @@ def scene_from_arrays(
     intrinsics: Any,
     *,
     masks: Any = None,
+    depths: Any = None,
     test: Sequence[int] | None = None,
     name: str = "arrays",
     **settings: Any,
@@ -46,6 +48,8 @@ def scene_from_arrays(
         poses: [V, 4, 4] or [V, 3, 4], camera to world, with axes right, up and backward.
         intrinsics: In pixels: a focal length, (fx, fy, cx, cy) or a 3×3 matrix; or V of the last two.
         masks: [V, H, W], zero where a pixel is to be ignored.
+        depths: [V, h, w] of any size: floats along the optical axis, in the poses' units, and zero where
+            unknown. In a list, None stands for a view that has none.
         test: The indices of the held-out views. By default, every eighth.
         name: What messages and run folders call the scene.
         settings: The fields of `SceneConfig`.
@@ -53,7 +57,8 @@ def scene_from_arrays(
     if unknown := settings.keys() - SceneConfig.__dataclass_fields__.keys():
         raise UserError(f"A scene has no setting {min(unknown)!r}.")
     config = SceneConfig(**settings)
-    given = {"images": images, "poses": poses} | ({} if masks is None else {"masks": masks})
+    given = {"images": images, "poses": poses}
+    given |= {key: value for key, value in {"masks": masks, "depths": depths}.items() if value is not None}
     counts = {key: len(value) if hasattr(value, "__len__") else 0 for key, value in given.items()}
     if len(set(counts.values())) > 1 or not (count := counts["images"]):
         raise UserError(f"Give one of each for every view, and at least one view. The counts are {counts}.")
@@ -74,6 +79,7 @@ def scene_from_arrays(
                 size,
                 _photo(label, pixels),
                 mask=None if used is None else _photo(label, used * np.uint8(255)),
+                depth=None if depths is None else _depth(depths[index], size, f"depths[{index}]"),
             )
         )
     if test is None:
@@ -90,6 +96,20 @@ def scene_from_arrays(
 
 def _photo(label: str, pixels: np.ndarray) -> Photo:
     return Photo({1: ImageArray(Path(label), pixels)})
+
+
+def _depth(depth: Any, size: Size, where: str) -> ImageArray | None:
+    if depth is None:
+        return None
+    values = _array(depth, where)
+    if values.dtype.kind != "f" or values.ndim < 2 or values.shape[2:] not in ((), (1,)) or not values.size:
+        raise UserError(
+            f"{where} must be [height, width] floats in the poses' units, so divide a sensor's millimetres "
+            f"by 1000. It is {values.dtype} of shape {values.shape}."
+        )
+    values = values.reshape(values.shape[:2]).astype(np.float32)
+    check_turn(values, size, where)
+    return ImageArray(Path(where), values * MILLIMETRES)
 
 
 def _array(value: Any, where: str) -> np.ndarray:

@@ -62,10 +62,14 @@ def matched(views: Sequence[View]) -> dict[int, Tensor]:
 def filled(points: Tensor, view: View) -> Tensor:  # [N, 3] -> [SIDE, SIDE, 2] inverse depth and its error
     """Each cell fits a plane to the points that are near it and like it in colour."""
     smallest = view.photo.copies[max(view.photo.copies)]
-    colours = torch.tensor(smallest.thumbnail((SIDE, SIDE))[..., :3]) * (COLOUR / 255)
+    colours, alpha = (torch.tensor(smallest.thumbnail((SIDE, SIDE))) * (COLOUR / 255)).split([3, 1], dim=2)
     centres = (torch.arange(SIDE) + 0.5) / SIDE
     cells = torch.cat([torch.stack(torch.meshgrid(centres, centres, indexing="xy"), dim=2), colours], dim=2)
     x, y = (points[:, :2] * SIDE).long().clamp(0, SIDE - 1).T
+    shown = alpha[y, x, 0] > 0  # the surroundings of a cut-out object say nothing of its depth
+    points, x, y = points[shown], x[shown], y[shown]
+    if len(points) < FEWEST:
+        return torch.zeros(SIDE, SIDE, 2)
     known, scale = torch.cat([points[:, :2], colours[y, x]], dim=1), points[:, 2].median()
     inverse = points[:, 2] / scale
     # A false match differs from most of its neighbours.

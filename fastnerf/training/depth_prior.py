@@ -28,7 +28,7 @@ class DepthPrior:
         files = config.depth_prior == "auto" and any(view.depth for view in views)
         # An object's outlines place it well enough, so there stereo only checks the files.
         stereo = config.check_cameras and (files or scene.space.kind != "bounded")
-        known = known_depths(views, files, stereo)
+        known = known_depths(views, files, stereo, scene.space.near)
         return cls(known.maps.to(device), scene.space, TRUST if known.measured else 1) if known else None
 
     def stops(

@@ -147,6 +147,25 @@ def test_maps_that_contradict_the_photos_give_way_to_them(tmp_path, caplog):
     assert "Not using the depth maps" in caplog.text
 
 
+@pytest.mark.parametrize("space", ["bounded", "forward", "unbounded"])
+def test_maps_in_metres_that_nothing_can_rescale_are_not_used(tmp_path, caplog, space):
+    assert prior_of(mapped(tmp_path, np.float32, "npy"), check_cameras=False, space=space) is None
+    assert_names(caplog.text, "Not using the depth maps", "millimetres")
+    assert prior_of(mapped(tmp_path), check_cameras=False, space=space)
+
+
+def test_arrays_of_depths_give_what_their_files_give(tmp_path):
+    config = Config(check_cameras=False)
+    (mapped(tmp_path, lambda depth: 1000 * depth, "npy") / "images/02 depth.npy").unlink()
+    depths = [None if i == 2 else torch.tensor(STUDIO.depth(pose))[..., None] for i, pose in enumerate(POSES)]
+    focal = fastnerf.load_scene(tmp_path, config).splits["train"].views[0].intrinsics
+    images = [STUDIO.photograph(pose) for pose in POSES]
+    scene = fastnerf.scene_from_arrays(images, POSES, focal, depths=depths, check_cameras=False)
+    depths[1].zero_()
+    found, stored = DepthPrior.of(scene, config, CPU.device), prior_of(tmp_path, check_cameras=False)
+    torch.testing.assert_close(found.maps, stored.maps, atol=2e-4, rtol=1e-3)
+
+
 def test_a_missing_map_leaves_its_view_unknown(tmp_path, caplog):
     (mapped(tmp_path) / "images/02 depth.png").unlink()
     assert prior_of(tmp_path).maps.flatten(1).any(dim=1).tolist() == [True, False] + [True] * 5
@@ -192,6 +211,17 @@ def test_a_plane_is_filled_in_despite_false_matches(tmp_path):
     guess, error = keypoints.filled(torch.column_stack([places, inverse]), view).unbind(dim=2)
     truth = 1 + (torch.arange(64)[:, None] + 0.5) / 64
     assert ((guess - truth).abs() < 3 * error).float().mean() > 0.95 and error.median() < 0.04
+
+
+def test_points_around_a_cut_out_object_do_not_place_it():
+    image = np.zeros((64, 64, 4), np.uint8)
+    image[16:48, 16:48, 3] = 255
+    view = fastnerf.scene_from_arrays([image] * 9, dome(9), 64).splits["train"].views[0]
+    places = torch.rand(200, 2, generator=torch.Generator().manual_seed(0))
+    inside = ((places - 0.5).abs() < 0.25).all(dim=1)
+    points = torch.column_stack([places, torch.where(inside, 1, 0.2)])
+    assert keypoints.filled(points, view)[16:48, 16:48, 0].min() > 0.95
+    assert not keypoints.filled(points[~inside], view).any()
 
 
 def test_without_depths_a_batch_has_no_targets(scene, tmp_path):
@@ -254,10 +284,29 @@ def test_the_kernels_pass_on_the_gradient_of_depth(tmp_path, device, settings):
     assert torch.cosine_similarity(*found, dim=0) > 0.99
 
 
+@pytest.mark.parametrize("change", ["edited", "removed", "added"])
+def test_resuming_needs_the_same_depth_maps_and_scoring_does_not(tmp_path, change):
+    scene, out = mapped(tmp_path / "scene"), tmp_path / "run"
+    settings = {"method": "diver32", "grid": 8, "batch_rays": 8, "downscale": 4, "check_cameras": False}
+    path = scene / "images/01 depth.png"
+    if change == "added":
+        path.unlink()
+    fastnerf.fit(scene, out, steps=1, **settings)
+    (scene / "images/00 depth.png").write_bytes(b"")  # held out
+    assert fastnerf.fit(scene, out, steps=2, resume=True, **settings).step == 2
+    path.unlink() if change == "removed" else save(path, millimetres(STUDIO.depth(POSES[2])))
+    with pytest.raises(UserError, match=r"depth maps of \S*01\S* were"):
+        fastnerf.fit(scene, out, steps=3, resume=True, **settings)
+    assert runs.open_scene(fastnerf.load(out))
+    edit(out / runs.MANIFEST, lambda content: content["images"].pop("depths"))  # as in older runs
+    assert fastnerf.fit(scene, out, steps=3, resume=True, **settings).step == 3
+
+
 def test_a_run_that_began_without_depths_resumes_without_them(tmp_path):
     scene, out = mapped(tmp_path / "scene"), tmp_path / "run"
     fastnerf.fit(scene, out, steps=1, batch_rays=8, downscale=8)
     edit(out / runs.MANIFEST, lambda content: (content["recipe"].pop("depth"), content.update(format=2)))
+    edit(out / runs.MANIFEST, lambda content: content["images"].pop("depths"))
     (scene / "images/01 depth.png").write_bytes(b"")
     assert fastnerf.fit(scene, out, steps=2, resume=True).step == 2
     assert json.loads((out / runs.MANIFEST).read_bytes())["recipe"]["depth"] == 0
