@@ -110,7 +110,7 @@ def _attempt(
         # The largest model grows on, and takes in the images of the others where they touch it.
         placed = {models[0].images[i].name for i in models[0].reg_image_ids()}
         left = [index for index, name in enumerate(names) if name not in placed]
-        pairs = {(min(a, b), max(a, b)) for a in left[:MAX_LEFT] for b in range(len(names)) if a != b}
+        pairs = bridging_pairs(left, len(names))
         (start := scratch / "start").mkdir()
         models[0].write(start)
         models = max(models, place("Matching the images left over", pairs, start)[:1] + models[1:], key=_size)
@@ -147,6 +147,12 @@ def likely_pairs(count: int) -> set[tuple[int, int]]:
     gaps = {3, *(2**power for power in range(count.bit_length()))}
     keyframes = sorted({index * count // KEYFRAMES for index in range(KEYFRAMES)})
     return {(a, a + gap) for gap in gaps for a in range(count - gap)} | set(combinations(keyframes, 2))
+
+
+def bridging_pairs(left: list[int], count: int) -> set[tuple[int, int]]:
+    """An even sample of the unplaced images, each with every other: a stretch may touch the rest anywhere."""
+    sample = left[:: math.ceil(len(left) / MAX_LEFT)]
+    return {(min(a, b), max(a, b)) for a in sample for b in range(count) if a != b}
 
 
 def _stage(label: str, steps: int) -> None:

@@ -109,6 +109,15 @@ def test_turned_and_masked_photos_in_subfolders(tmp_path):
     assert len(features) > 1000 and not (features < [99, 59]).all(axis=1).any()
 
 
+@pytest.mark.parametrize("first", [499, 460, 459, 200])
+def test_all_of_a_long_unplaced_stretch_is_offered_to_the_model_in_bounded_time(first):
+    from fastnerf.scenes.sfm_child import MAX_LEFT, bridging_pairs
+
+    offered = sorted(b for a, b in bridging_pairs(list(range(first, 500)), 500) if a == 0)
+    assert len(offered) <= MAX_LEFT and offered[0] == first
+    assert np.diff([*offered, 500]).max() < (500 - first) / MAX_LEFT + 1
+
+
 def test_unrelated_photos_leave_no_scene(tmp_path):
     for index in range(4):
         save(tmp_path / "photos" / f"{index}.png", noise(index, (64, 64)))
