@@ -1,14 +1,18 @@
 """An occupancy grid: marching rays through it, noting where they stop, and refreshing it from the field."""
 
+import math
+from functools import reduce
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastnerf_kernels.nerf.field_torch import Field, contract, density
 from fastnerf_kernels.nerf.render_torch import Options
 
 HORIZON = 0.998  # share of the tail that is sampled; its end is infinitely far
+COARSE = 64  # about the side of the grid by which marching skips empty space
 SEEN, HIT = 1, 2  # bits of a mark: light reached a sample in the cell, and the sample stopped some of it
 HAZE, FAINT = 1.5, 0.02  # a sample stops too little light to count when below this density and this alpha
 
@@ -64,15 +68,49 @@ def march(
     first = first + spacing * (0.5 if jitter is None else jitter[:, None])
     end = last + HORIZON * tail
     longest = int(((end - first) / spacing).nan_to_num(0).max().clamp(0, length - 1)) + 1 if len(first) else 1
-    s = first + torch.arange(longest, device=first.device) * spacing
-    t = distance(s, last, tail) if radius else s
-    # Axes come first in memory, so that every operation runs along whole rays.
-    points = torch.addcmul(origins.T.contiguous()[..., None], t[None], directions.T.contiguous()[..., None])
-    cells = cells_of(contract(points.permute(1, 2, 0), radius), box, len(occupied))
-    keep = (s < end) & occupied.flatten().index_select(0, cells.flatten()).view_as(s)
-    count = keep.sum(dim=1, dtype=torch.int32)
+    rays = torch.cat([first, spacing, last, tail, end, origins, directions], dim=1).T
+
+    def place(rays: Tensor, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:  # [11, N], [N, K] or [K]
+        """Candidates' `t`, whether they come before the end, and their points [N, K, 3]."""
+        # Axes come first in memory, so that every operation runs along whole rays.
+        (first, spacing, last, tail, end), origins, directions = rays[..., None].split([5, 3, 3])
+        s = first + index * spacing
+        t = distance(s, last, tail) if radius else s
+        return t, s < end, contract(torch.addcmul(origins, t, directions).permute(1, 2, 0), radius)
+
+    # A run of candidates is skipped if both its ends lie in the open, and within two coarse cells.
+    near_content = _near_content(occupied)
+    reach = 2 * (box[1] - box[0]).min() / len(near_content)
+    run = int((reach / step).clamp(1, length))
+    _, before_end, points = place(rays.contiguous(), torch.arange(0, longest + run, run, device=rays.device))
+    close = _look_up(near_content, points, box)
+    spread = points.permute(2, 0, 1).diff(dim=2).abs_().amax(dim=0) > reach
+    ray, group = (before_end[:, :-1] & (close[:, :-1] | close[:, 1:] | spread)).nonzero().T
+
+    index = group[:, None] * run + torch.arange(run, device=rays.device)
+    t, before_end, points = place(rays[:, ray], index)
+    keep = before_end & (index < length) & _look_up(occupied, points, box)
+    count = torch.zeros_like(first[:, 0], dtype=torch.int32).index_add_(
+        0, ray, keep.sum(1, dtype=torch.int32)
+    )
     slots = torch.arange(max(1, int(count.max())) if len(count) else 1, device=first.device) < count[:, None]
     return t.new_zeros(slots.shape).masked_scatter_(slots, t[keep]), (spacing * norm)[:, 0], count
+
+
+def _look_up(grid: Tensor, points: Tensor, box: Tensor) -> Tensor:  # [G, G, G], [..., 3] -> [...]
+    cells = cells_of(points, box, len(grid))
+    return grid.flatten().index_select(0, cells.flatten()).view_as(cells)
+
+
+def _near_content(occupied: Tensor) -> Tensor:
+    """A coarser grid, of the cells that hold or touch an occupied one."""
+    factor = math.gcd(len(occupied), max(len(occupied) // COARSE, 1))
+    for axis in range(3):
+        occupied = reduce(torch.logical_or, occupied.unflatten(axis, (-1, factor)).unbind(axis + 1))
+    occupied = F.pad(occupied, (1, 1) * 3)
+    for axis in range(3):
+        occupied = reduce(torch.logical_or, occupied.unfold(axis, 3, 1).unbind(3))
+    return occupied
 
 
 class Evidence(NamedTuple):

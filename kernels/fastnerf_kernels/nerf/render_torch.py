@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastnerf_kernels.composite_torch import ray_weights
@@ -73,7 +74,12 @@ def render(field: Field, samples: Samples, options: Options) -> Rendered:
     with torch.no_grad():
         raw = _march(operands, samples, options.stop)
     raw = _Recompute.apply(raw, operands, samples, options, *samples[:4], *field.weights, *field.biases)
-    return _composite(field, samples, raw, options.stop)
+    reached, length = raw.shape[1], samples.t.shape[1]
+    cut = {
+        name: x[:, :reached] for name in ("t", "delta", "noise") if (x := getattr(samples, name)) is not None
+    }
+    rendered = _composite(field, samples._replace(**cut), raw, options.stop)
+    return rendered._replace(weights=F.pad(rendered.weights, (0, length - reached)))
 
 
 def first_derivative_only() -> None:
@@ -126,29 +132,32 @@ def _used(samples: Samples, values: Tensor) -> Tensor:
 
 
 def _composite(field: Field, samples: Samples, raw: Tensor, stop: float) -> Rendered:
-    raw_rgb, raw_sigma = raw.split([3, 1], dim=2)
-    raw_sigma = raw_sigma.squeeze(2) if samples.noise is None else raw_sigma.squeeze(2) + samples.noise
+    raw_sigma = raw[..., 3] if samples.noise is None else raw[..., 3] + samples.noise
     weights = ray_weights(activate(field, raw_sigma) * _used(samples, samples.delta), stop)
     depth = (weights * _used(samples, samples.t)).sum(dim=1)
-    return Rendered((weights[..., None] * raw_rgb.sigmoid()).sum(dim=1), depth, weights.sum(dim=1), weights)
+    rgb = (weights[:, None] @ raw.sigmoid())[:, 0, :3]  # whole rows of `raw` are quicker than three columns
+    return Rendered(rgb, depth, weights.sum(dim=1), weights)
 
 
-def _march(field: Field, samples: Samples, stop: float) -> Tensor:  # [R, S, 4]
+def _march(field: Field, samples: Samples, stop: float) -> Tensor:  # [R, at most S, 4]
     """Raw outputs, found a few samples a ray at a time; zero where a ray had already stopped."""
-    raw = samples.origins.new_zeros(*samples.t.shape, 4)
-    tau = torch.zeros_like(samples.origins[:, 0])
+    tau, parts = torch.zeros_like(samples.origins[:, 0]), []
     opaque = -math.log(stop) + 1e-3 if stop else math.inf  # the margin covers another order of summation
-    chunk, done, geometry = chunk_samples(raw.device), 0, Geometry(samples)
+    chunk, done, geometry = chunk_samples(tau.device), 0, Geometry(samples)
     while len(active := ((samples.counts > done) & ~(tau > opaque)).nonzero()[:, 0]):
         stride = max(2, chunk // (2 * len(active)))
         row, column = (
-            (torch.arange(done, done + stride, device=raw.device) < samples.counts[active, None]).nonzero().T
+            (torch.arange(done, done + stride, device=tau.device) < samples.counts[active, None]).nonzero().T
         )
         for ray, index in zip(active[row].split(chunk), (done + column).split(chunk)):
-            raw[ray, index] = found = raw_outputs(field, *geometry.points(ray, index))
+            found = raw_outputs(field, *geometry.points(ray, index))
+            parts.append((ray, index, found))
             raw_sigma = found[:, 3] if samples.noise is None else found[:, 3] + samples.noise[ray, index]
             tau.index_add_(0, ray, activate(field, raw_sigma) * samples.delta[ray, index])
         done += stride
+    raw = tau.new_zeros(len(tau), max((1 + int(index.max()) for _, index, _ in parts), default=0), 4)
+    for ray, index, found in parts:
+        raw[ray, index] = found
     return raw
 
 

@@ -67,6 +67,17 @@ def test_the_march_kernel_matches_its_definition(device, radius, length):
     torch.testing.assert_close(delta, interval.float())
 
 
+@pytest.mark.parametrize("radius", [0.0, 0.7])
+@pytest.mark.parametrize(("side", "step"), [(128, 0.004), (50, 0.03), (192, 0.2)])
+def test_skipping_empty_space_loses_no_sample(radius, side, step, monkeypatch):
+    origins, directions, occupied = torch.randn(500, 3), torch.randn(500, 3), torch.rand((side,) * 3)
+    arguments = origins, directions, torch.rand(500), torch.tensor(step), occupied < 2e3 / side**3, BOX
+    t, _, count = occupancy_torch.march(*arguments, radius, 0.1, 1024)
+    monkeypatch.setattr(occupancy_torch, "_near_content", torch.ones_like)
+    every, _, expected = occupancy_torch.march(*arguments, radius, 0.1, 1024)
+    assert count.sum() > 0 and count.equal(expected) and t.equal(every)
+
+
 @pytest.mark.parametrize("radius", [0.0, 1.5])
 def test_the_observe_kernel_matches_its_definition(device, radius):
     from fastnerf_kernels.nerf.occupancy_triton import observe_
