@@ -27,7 +27,7 @@ from fastnerf_kernels.diver.contraction_torch import traverse
 from fastnerf_kernels.diver.decoder_torch import FEATURES
 
 log = logging.getLogger(__name__)
-FOG = 0.01  # optical depth of each hit in a new field
+FOG, SMOOTH_FOG = 0.01, 0.2  # raw densities that give each hit in a new field an optical depth of about 0.01
 SETTLING = 100  # steps before a stage's weights count toward a cull; after 32, a glass pane lost its top
 # Per square of a grid's side: the rays that a cull must have seen, and the most voxels that it may leave.
 ENOUGH_RAYS, MOST_VOXELS = 24, 64
@@ -86,7 +86,7 @@ class Diver(Model):
         copies = 3 if cls.resolve(config, space).by_rows else 6
         field = voxels * (copies * 4 * FEATURES + 64) + 12 * math.prod(shape)
         # The kernels reserve a record for every possible hit; PyTorch holds activations for the real ones.
-        hits = config.batch_rays * (144 * sum(shape) if backend.fused else 300 * config.grid)
+        hits = config.batch_rays * (148 * sum(shape) if backend.fused else 300 * config.grid)
         implicit = recipes.has_implicit(config)
         return field + hits + implicit * min(voxels, Generator.CHUNK) * Generator.WIDTH * Generator.DEPTH * 6
 
@@ -115,7 +115,9 @@ class Diver(Model):
                 features = compact(features / unit, self.recipe.as_bytes or self.config.quantize)
                 decoder = self.decoder.packed(self.range * unit)
             random = self.config.integrator == "random"
-            self._parts = [Part(self.grid, features, decoder, None, random, self.backend, self.warp)]
+            self._parts = [
+                Part(self.grid, features, decoder, None, random, self.backend, self.warp, self.recipe.smooth)
+            ]
         return self._parts
 
     def render(self, rays: Rays) -> Pixels:
@@ -244,7 +246,8 @@ class Diver(Model):
         self.decoder = Decoder(64 if scout or self.config.method == "diver64" else 32).to(device)
         self.generator = Generator().to(device) if self.implicit else None
         with torch.no_grad():
-            self.decoder.start_at(FOG, self._raw_features(slice(None, None, 1 + vertices // 1024)))
+            fog = SMOOTH_FOG if self.recipe.smooth else FOG
+            self.decoder.start_at(fog, self._raw_features(slice(None, None, 1 + vertices // 1024)))
 
     def _raw_features(self, rows: Tensor | slice = slice(None)) -> Tensor:
         if self.features is not None:
@@ -276,6 +279,7 @@ class Diver(Model):
             jitter=jitter if self.config.integrator == "random" else None,
             rectified=self.recipe.rectified,
             contracted=self.warp.contracted,
+            smooth=self.recipe.smooth,
             sparse=self._by_rows and not (self.config.quantize or self.backend.gpu),
         )
         return self.backend.op(voxels_torch.march)(query, self.peaks)
@@ -306,7 +310,7 @@ class Diver(Model):
             self._shape(),
         )
         self._adopt(grid, None if self.features is None else grid.inherit(old, self.features, factor))
-        self.decoder.thin(float(factor))
+        self.decoder.thin(float(factor), self.recipe.smooth)
 
     def _cull(self, step: int, advance: bool) -> None:
         """Drop the voxels that nothing saw, and perhaps go on to the next stage."""
@@ -334,7 +338,7 @@ class Diver(Model):
         else:
             self._adopt(grid, grid.inherit(old, features, factor))
             self.generator = None
-            self.decoder.thin(factor)
+            self.decoder.thin(factor, self.recipe.smooth)
 
 
 def _most_voxels(side: int, space: Space) -> int:

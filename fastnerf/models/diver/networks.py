@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from fastnerf_kernels.diver.decoder_torch import CODE, FEATURES, NARROW, raw_density, trunk
+from fastnerf_kernels.diver.decoder_torch import CODE, FEATURES, NARROW, STEEPNESS, raw_density, trunk
 from fastnerf_kernels.diver.pack_torch import Layers, pack
 
 
@@ -24,16 +24,22 @@ class Decoder(nn.Module):
         self.colour = nn.Linear(width, 3)
 
     @torch.no_grad()
-    def start_at(self, tau: float, features: Tensor) -> None:  # [N, FEATURES]
-        """Give these features a mean optical depth. A ReLU that starts negative everywhere never learns."""
+    def start_at(self, raw_tau: float, features: Tensor) -> None:  # [N, FEATURES]
+        """Give these features a mean raw density. A ReLU that starts negative everywhere never learns."""
         packed = self.packed()
-        self.density.bias.add_(tau - raw_density(trunk(features, packed), packed).mean())
+        self.density.bias.add_(raw_tau - raw_density(trunk(features, packed), packed).mean())
 
     @torch.no_grad()
-    def thin(self, factor: float) -> None:
-        """Divide each hit's optical depth, for when a ray makes so many times more hits."""
-        self.density.weight.div_(factor)
-        self.density.bias.div_(factor)
+    def thin(self, factor: float, smooth: bool) -> None:
+        """Divide each hit's optical depth, for when a ray makes so many times more hits.
+
+        A smooth density also loses its faintest haze.
+        """
+        if smooth:
+            self.density.bias.sub_(math.log(factor) / STEEPNESS)
+        else:
+            self.density.weight.div_(factor)
+            self.density.bias.div_(factor)
 
     def layers(self) -> tuple[Layers, Layers]:
         """Weights, and biases."""

@@ -13,7 +13,14 @@ from fastnerf.models.diver.grid import Grid
 from fastnerf.models.diver.warp import UNWARPED, Warp, advanced
 from fastnerf_kernels.diver import voxels_torch
 from fastnerf_kernels.diver.contraction_torch import ARM
-from fastnerf_kernels.diver.decoder_torch import FEATURES, SHAPES, fold_features, raw_density, trunk
+from fastnerf_kernels.diver.decoder_torch import (
+    FEATURES,
+    SHAPES,
+    fold_features,
+    optical_depth,
+    raw_density,
+    trunk,
+)
 from fastnerf_kernels.diver.voxels_torch import Hits, Query
 
 STOP = 0.002  # share of its light at which a drawn ray ends: half a level of an 8-bit picture
@@ -35,6 +42,7 @@ class Part:
     random: bool  # whether it was trained with the random integrator
     backend: Backend
     warp: Warp = UNWARPED
+    smooth: bool = False  # see `optical_depth`
 
     def values(self) -> Tensor:  # [P, 32] float32
         return self.features / 127.5 - 1 if self.features.dtype == torch.uint8 else self.features.float()
@@ -87,16 +95,19 @@ class Part:
         jitter = (rays.views.view(torch.int32).sum(dim=1) % 4093) / 4093 if self.random else None
         field = self.grid.voxels, *self._folded
         rays, contracted = self.warp.rays(rays), self.warp.contracted
-        return Query(*field, *rays, self.backend.dtype, STOP, jitter, contracted=contracted)
+        return Query(
+            *field, *rays, self.backend.dtype, STOP, jitter, contracted=contracted, smooth=self.smooth
+        )
 
     def density(self, points: Tensor) -> Tensor:  # [N, 3] -> [N]
-        """A hit's optical depth ignores its length, so it is spread over the mean chord."""
+        """A hit's optical depth may ignore its length, so it is that of the mean chord, spread over it."""
         frame = self.grid.frame
         points = (self.local(points) - frame[:3]) * frame[3]
         voxel = self.grid.find(points.floor().int())
         inside = voxel >= 0
         features = self.grid.interpolate(self._folded[0], voxel[inside], points[inside] % 1).float()
-        tau = raw_density(trunk(features, self.decoder, folded=True), self.decoder).relu()
+        raw_tau = raw_density(trunk(features, self.decoder, folded=True), self.decoder)
+        tau = optical_depth(raw_tau, MEAN_CHORD, self.smooth)
         scale = frame[3] if self.placement is None else frame[3] * self.placement[0, :3].norm()
         scale = scale * abs(self.warp.stretch[2])
         return torch.zeros_like(points[:, 0]).masked_scatter_(inside, tau * scale / MEAN_CHORD)
@@ -113,6 +124,7 @@ def pack(parts: list[Part]) -> dict[str, Tensor]:
             "decoder": part.decoder,
             "placement": part.placement,
             "random": torch.tensor(part.random),
+            "smooth": torch.tensor(part.smooth),
         }
         if part.warp != UNWARPED:
             own["stretch"] = torch.tensor(part.warp.stretch, dtype=torch.float64)
@@ -136,7 +148,8 @@ def unpack(tensors: dict[str, Tensor], backend: Backend) -> list[Part]:
         if f"{index}.stretch" in tensors:
             x, y, z = tensors[f"{index}.stretch"].tolist()
             warp = Warp((x, y, z), bool(tensors[f"{index}.contracted"]))
-        parts.append(Part(grid, features, decoder, placement, bool(random), backend, warp))
+        smooth = bool(tensors.get(f"{index}.smooth", False))  # from format 4
+        parts.append(Part(grid, features, decoder, placement, bool(random), backend, warp, smooth))
     return parts
 
 

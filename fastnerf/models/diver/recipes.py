@@ -25,6 +25,7 @@ class DiverRecipe(Recipe):
     hold: float = 0.3
     floor: float = 0.02
     steady: int = 0  # if not zero, the steps after which the rate also falls as 1/√step
+    smooth: bool = True  # density is exponential, and a chord's length counts
     sparsity: float = 1e-5  # the penalty's weight
     # It spares negative density. At fast rates, pulling that up makes voxels flicker through the culls.
     rectified: bool = True
@@ -84,6 +85,7 @@ def recipe(config: Config, space: Space) -> DiverRecipe:
         warm_up=1,
         floor=1,
         rectified=False,
+        smooth=False,
         smoothing=0,
         tanh_range=1,
         survey=True,

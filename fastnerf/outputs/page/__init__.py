@@ -105,6 +105,7 @@ def _part(part: Part) -> dict[str, Any]:
     }
     return {
         "contracted": part.warp.contracted,
+        "smooth": [rows.STEEPNESS, rows.HAZE, rows.SOLID] if part.smooth else [],
         "shape": list(cells.shape),
         "cells": _deflated(cells),
         "features": _deflated(codes.T),  # each feature's bytes are alike, and compress best together

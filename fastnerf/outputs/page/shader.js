@@ -54,6 +54,7 @@ vec4 shade${n}() { // colour and optical depth
   vec4 bias = ${quad(part.headBias, 0)};
   float tau = bias.a + ${quads(width, (i) => `dot(${hidden}${i}, ${quad(part.density, i)})`).join(" + ")};
   if (tau <= 0.) return vec4(0.);
+  ${part.smooth.length ? `tau = smoothDepth(walk${n}, tau, ${glsl("vec3", part.smooth)});` : ""}
   ${dense("m", hidden, part.mix, (o) => `shift${n}_${o}`, true)}
   ${dense("c", "m", part.colour, () => "bias", false)}
   return vec4(1. / (1. + exp(-c0.rgb)), tau);
@@ -161,6 +162,10 @@ void chordMean(Walk w, ${quads(32, (i) => `out vec4 f${i}`)}) {
     ivec2 at = texel(8 * (lookUp(w, w.cell + side) >> 7));
     ${quads(32, (i) => `f${i} += weight * texelFetch(features, at + ivec2(${i}, 0), 0);`).join("\n")}
   }
+}
+
+float smoothDepth(Walk w, float raw, vec3 k) { // see optical_depth in decoder_torch.py
+  return (exp(k.x * min(raw, k.z)) - 1.) * k.y * (w.leave - w.enter) * length(w.ray);
 }
 ${each(partSource)}
 

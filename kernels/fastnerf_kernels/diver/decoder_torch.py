@@ -14,6 +14,7 @@ FEATURES = 32
 NARROW = 32
 OCTAVES = 4
 CODE = 3 + 6 * OCTAVES  # values that encode a view direction
+STEEPNESS, HAZE, SOLID = 2.0, 0.03, 4.0  # see `optical_depth`
 
 FIRST = 0  # [FEATURES, W]
 VIEW = 32  # [32, W]: CODE rows, the colour layer's bias, then zeros
@@ -47,8 +48,18 @@ def trunk(mean: Tensor, decoder: Tensor, folded: bool = False) -> Tensor:  # [H,
 
 
 def raw_density(hidden: Tensor, decoder: Tensor) -> Tensor:  # [H, W] -> [H]
-    """A hit's optical depth before its ReLU, whatever the chord's length."""
+    """What `optical_depth` takes."""
     return torch.addmm(decoder[HEAD_BIAS, 3], hidden, decoder[HEADS + 3, :, None]).squeeze(1)
+
+
+def optical_depth(raw_tau: Tensor, length: Tensor | float, smooth: bool) -> Tensor:  # [H] each
+    """Of chords so many voxels long. The paper's ignores their length.
+
+    A smooth density grows exponentially from zero, so that a step changes haze a little and a surface a lot.
+    """
+    if not smooth:
+        return raw_tau.relu()
+    return (STEEPNESS * raw_tau.relu().clamp(max=SOLID)).expm1() * (HAZE * length)
 
 
 def raw_colour(hidden: Tensor, decoder: Tensor, views: Tensor, ray: Tensor) -> Tensor:  # [H, 3]

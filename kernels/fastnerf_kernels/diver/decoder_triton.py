@@ -15,6 +15,7 @@ FIRST_BIAS = tl.constexpr(layout.FIRST_BIAS)
 SECOND_BIAS = tl.constexpr(layout.SECOND_BIAS)
 HEAD_BIAS = tl.constexpr(layout.HEAD_BIAS)
 MIX = tl.constexpr(layout.MIX)
+STEEPNESS, HAZE, SOLID = map(tl.constexpr, (layout.STEEPNESS, layout.HAZE, layout.SOLID))
 DEPTH, OPACITY, VALUES = map(
     tl.constexpr, (3, 4, 5)
 )  # columns of a hit's values and a ray's sums, after colour
@@ -84,6 +85,17 @@ def activations(
     if W == NARROW:
         hidden = relu(tl.dot(first, layers[1]) + layers[4]).to(tl.float16)
     return first, hidden, relu(tl.dot(hidden, layers[2], shift)).to(tl.float16)
+
+
+@triton.jit
+def optical_depth(raw_tau: tl.tensor, length: tl.tensor, SMOOTH: tl.constexpr) -> tuple:
+    """And its derivative by the raw density."""
+    tau, slope = relu(raw_tau), tl.where(raw_tau > 0, 1.0, 0.0)
+    if SMOOTH:
+        grown = tl.exp(STEEPNESS * tl.minimum(tau, SOLID, propagate_nan=tl.PropagateNan.ALL))
+        slope = tl.where(tau > SOLID, 0.0, slope * grown * (length * HAZE * STEEPNESS))
+        tau = (grown - 1) * (length * HAZE)
+    return tau, slope
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import triton.language as tl
 from fastnerf_kernels.diver import decoder_triton as mlp
 from fastnerf_kernels.diver.contraction_triton import along_ray, first_turn, load_ray, next_piece
 from fastnerf_kernels.diver.decoder_triton import OPACITY, VALUES
-from fastnerf_kernels.diver.gather_triton import chord_weights, corner_offsets, gather
+from fastnerf_kernels.diver.gather_triton import chord_length, chord_weights, corner_offsets, gather
 from fastnerf_kernels.diver.traverse_triton import enter, mirror, next_hit
 
 
@@ -32,6 +32,7 @@ def draw_kernel(
     size_z: tl.tensor,
     stop: tl.tensor,
     W: tl.constexpr,
+    SMOOTH: tl.constexpr,
     CONTRACTED: tl.constexpr,
     RAYS: tl.constexpr,
 ) -> None:
@@ -59,7 +60,8 @@ def draw_kernel(
                 mean = gather(features_ptr, corner_offsets(corners_ptr, voxel), weights)
                 depth = along_ray((began + place[3]) / 2, timing, CONTRACTED)
                 raw_tau, values = mlp.decode(layers, heads, mean, shift, depth, W, True)
-                tau = tl.where(found, mlp.relu(raw_tau), 0.0)
+                tau, _slope = mlp.optical_depth(raw_tau, chord_length(lines, began, place[3]), SMOOTH)
+                tau = tl.where(found, tau, 0.0)
                 behind = light * tl.exp(-tau)
                 sums += tl.where(found[:, None], (light - behind)[:, None] * values, 0.0)
                 if length_ptr is not None:

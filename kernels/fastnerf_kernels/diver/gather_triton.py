@@ -37,6 +37,13 @@ def chord_weights(
 
 
 @triton.jit
+def chord_length(lines: tl.tuple, began: tl.tensor, ended: tl.tensor) -> tl.tensor:
+    """In voxels."""
+    x, y, z = lines[0][1], lines[1][1], lines[2][1]
+    return (ended - began) * tl.sqrt(x * x + y * y + z * z)
+
+
+@triton.jit
 def row_offsets(row: tl.tensor) -> tl.tensor:
     return row.to(tl.int64)[:, None] * mlp.FEATURES + tl.arange(0, mlp.FEATURES)[None, :]
 

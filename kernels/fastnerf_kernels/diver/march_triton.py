@@ -11,13 +11,20 @@ import triton.language as tl
 from fastnerf_kernels.diver import decoder_triton as mlp
 from fastnerf_kernels.diver.contraction_triton import along_ray, chord, first_turn, load_ray, next_piece
 from fastnerf_kernels.diver.decoder_triton import DEPTH, OPACITY, VALUES
-from fastnerf_kernels.diver.gather_triton import chord_weights, corner_offsets, gather, row_offsets
+from fastnerf_kernels.diver.gather_triton import (
+    chord_length,
+    chord_weights,
+    corner_offsets,
+    gather,
+    row_offsets,
+)
 from fastnerf_kernels.diver.traverse_triton import enter, mirror, step
 
 # A ray's SUMS are of the VALUES, and then of the disparity and its square.
-# A record's slopes. The first SUMS, less the ray's sums, are those sums' derivatives by the hit's density.
-# Then come the sparsity term's by the raw density, and the colour sums' by the raw colour.
-SUMS, SPARSITY, COLOUR, SLOPES = map(tl.constexpr, (7, 7, 8, 11))
+# A record's slopes. The first SUMS, less the ray's sums, are those sums' derivatives by the optical depth.
+# Then come the sparsity term's by the raw density, the colour sums' by the raw colour, and the optical
+# depth's by the raw density.
+SUMS, SPARSITY, COLOUR, DENSITY, SLOPES = map(tl.constexpr, (7, 7, 8, 11, 12))
 
 
 @triton.jit(do_not_specialize=["rays", "most", "size_x", "size_y", "size_z"])
@@ -102,6 +109,7 @@ def shade_kernel(
     stop: tl.tensor,
     W: tl.constexpr,
     RECTIFIED: tl.constexpr,
+    SMOOTH: tl.constexpr,
     CONTRACTED: tl.constexpr,
     RAYS: tl.constexpr,
     HITS: tl.constexpr,
@@ -129,7 +137,8 @@ def shade_kernel(
             disparity = 1 / (1 + depth[:, None])
             values = tl.where(column < VALUES, values, disparity * tl.where(column > VALUES, disparity, 1.0))
 
-            tau = tl.where(found, tl.minimum(mlp.relu(raw_tau), 50.0, propagate_nan=tl.PropagateNan.ALL), 0.0)
+            tau, density_slope = mlp.optical_depth(raw_tau, chord_length(lines, began, ended), SMOOTH)
+            tau = tl.where(found, tl.minimum(tau, 50.0, propagate_nan=tl.PropagateNan.ALL), 0.0)
             passed = tl.cumsum(tau, axis=0)
             before, behind = light * tl.exp(tau - passed), light * tl.exp(-passed)
             lit = found & ~(before <= stop)  # a NaN must reach the pixel
@@ -149,7 +158,8 @@ def shade_kernel(
             tl.store(owners_ptr + 2 * slot + 1, voxel, mask=kept)
             row, wanted = slopes_ptr + SLOPES * slot[:, None] + column, kept[:, None]
             tl.store(row, slopes, mask=wanted & (column < COLOUR))
-            tl.store(row + COLOUR, terms * (1 - values), mask=wanted & (column < 3))
+            slopes = tl.where(column < 3, terms * (1 - values), density_slope[:, None])
+            tl.store(row + COLOUR, slopes, mask=wanted & (column < SLOPES - COLOUR))
             tl.store(weights_ptr + 8 * slot[:, None] + column, weights, mask=wanted)
             tl.store(means_ptr + row_offsets(slot), mean, mask=wanted)
 
@@ -253,6 +263,7 @@ def backward_kernel(
         slopes = tl.load(row + column, mask=real[:, None] & (column < SUMS), other=0.0)
         colour_slopes = tl.load(row + COLOUR + column, mask=real[:, None] & (column < 3), other=0.0)
         sparsity_slope = tl.load(row + SPARSITY, mask=real[:, None], other=0.0)
+        density_slope = tl.load(row + DENSITY, mask=real[:, None], other=0.0)
         code = tl.load(codes_ptr + 32 * ray + tl.arange(0, 32)[None, :], mask=real[:, None], other=0.0)
         sums = tl.load(_sums((rgb_ptr, depth_ptr, opacity_ptr, moments_ptr), ray, column), column < SUMS, 0.0)
         d_sums = (
@@ -263,8 +274,7 @@ def backward_kernel(
         )
 
         d_tau = tl.sum(d_sums * (slopes - sums), axis=1, keep_dims=True)
-        # The sparsity term's slope has the sign of the raw density.
-        d_raw_tau = tl.where(sparsity_slope > 0, d_tau, 0.0) + d_sparsity * sparsity_slope
+        d_raw_tau = d_tau * density_slope + d_sparsity * sparsity_slope
         d_raw = tl.where(column == 3, d_raw_tau, d_sums * colour_slopes)
         d_head_bias += d_raw
         d_raw = d_raw.to(tl.float16)

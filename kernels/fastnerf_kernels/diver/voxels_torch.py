@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastnerf_kernels.composite_torch import ray_weights
 from fastnerf_kernels.diver.contraction_torch import traverse
-from fastnerf_kernels.diver.decoder_torch import raw_colour, raw_density, trunk
+from fastnerf_kernels.diver.decoder_torch import optical_depth, raw_colour, raw_density, trunk
 from fastnerf_kernels.diver.traverse_torch import Voxels
 
 GAUSS = 12**-0.5  # two points, this far either side of the middle, integrate a cubic exactly
@@ -30,6 +30,7 @@ class Query(NamedTuple):
     rectified: bool = False  # whether the sparsity sum counts a negative raw density as zero
     contracted: bool = False  # whether the grid fills the space of `contraction_torch`
     sparse: bool = False  # whether the features' gradient may be a sparse tensor
+    smooth: bool = False  # see `optical_depth`
 
 
 class Sums(NamedTuple):
@@ -124,6 +125,7 @@ def _shade(query: Query, folded: bool, skip_empty: bool) -> tuple[Hits, Tensor, 
     """The hits that light reaches, in order, their voxels and raw densities, and each ray's count of them."""
     voxels, features, decoder, origins, directions, views, dtype, stop, jitter, *_ = query
     ray, voxel, depth, middle, extent = traverse(voxels, origins, directions, query.contracted)
+    length = extent.square().sum(dim=0).sqrt_()
     if jitter is not None:
         along = (jitter[ray] + (voxel.long() * SCRAMBLE % 65536) / 65536).frac() - 0.5
         middle, extent = middle + along * extent, torch.zeros_like(extent)
@@ -132,12 +134,17 @@ def _shade(query: Query, folded: bool, skip_empty: bool) -> tuple[Hits, Tensor, 
     with torch.no_grad():  # densities alone cost a small share of a whole pass and its gradient
         mean = gather(features, corners, weights).to(dtype)
         raw_tau = raw_density(trunk(mean, decoder, folded), decoder)[: len(ray)]
-        tau = raw_tau.double().nan_to_num(0).clamp_(0, 1e3)
+        tau = (
+            optical_depth(raw_tau.to(length.dtype), length, query.smooth)
+            .double()
+            .nan_to_num(0)
+            .clamp_(0, 1e3)
+        )
         before = tau.cumsum(dim=0) - tau
         lit = (before.index_select(0, _first_hits(ray)) - before).exp_() > stop
         count = torch.zeros_like(origins[:, 0], dtype=torch.int32).scatter_add_(0, ray, lit.int())
         kept = (lit & ~(raw_tau <= 0) if skip_empty else lit).nonzero().squeeze(1)  # a NaN is kept
-    ray, voxel, depth = (x.index_select(0, kept) for x in (ray, voxel, depth))
+    ray, voxel, depth, length = (x.index_select(0, kept) for x in (ray, voxel, depth, length))
     mean = mean.index_select(0, _padded(kept))
     if torch.is_grad_enabled():
         corners, weights = (x.index_select(0, kept) for x in (corners, weights))
@@ -145,7 +152,7 @@ def _shade(query: Query, folded: bool, skip_empty: bool) -> tuple[Hits, Tensor, 
     hidden = trunk(mean, decoder, folded)
     raw_tau = raw_density(hidden, decoder)[: len(ray)].to(depth.dtype)
     colour = raw_colour(hidden, decoder, views, _padded(ray))[: len(ray)].to(depth.dtype).sigmoid()
-    return Hits(ray, depth, raw_tau.relu(), colour), voxel, raw_tau, count
+    return Hits(ray, depth, optical_depth(raw_tau, length, query.smooth), colour), voxel, raw_tau, count
 
 
 def march(

@@ -51,6 +51,7 @@ def _checked(query: Query) -> dict[str, Any]:
         "stop": float(stop),
         "W": decoder.shape[1],
         "RECTIFIED": rectified,
+        "SMOOTH": query.smooth,
         "CONTRACTED": query.contracted,
     }
 

@@ -84,6 +84,21 @@ def test_opacity_counts_voxels_and_ignores_chord_length():
     torch.testing.assert_close(peaks, torch.exp(-0.3 * torch.arange(5)) * (1 - math.exp(-0.3)))
 
 
+@pytest.mark.parametrize(
+    ("raw", "density"), [(-1, 0), (1, 0.03 * (math.e**2 - 1)), (9, 0.03 * (math.e**8 - 1))]
+)
+def test_a_smooth_density_counts_the_length_of_the_way(raw, density):
+    grid = grid_of(torch.ones(5, 1, 1, dtype=torch.bool))
+    decoder = torch.zeros_like(Decoder(64).packed())
+    decoder[decoder_torch.HEAD_BIAS, 3] = raw
+    origins = torch.tensor([[-1, 0.5, 0.5], [-1, -0.01, 0.5]])  # through, and over a corner
+    directions = torch.tensor([[2.0, 0, 0], [1, 1, 0]])
+    field = (grid.voxels, torch.zeros(len(grid.vertices), 32), decoder)
+    sums = voxels_torch.draw(Query(*field, origins, directions, directions, torch.float32, -1, smooth=True))
+    expected = 1 - torch.exp(-density * torch.tensor([5, 0.01 * 2**0.5]))
+    torch.testing.assert_close(sums[:, 4], expected, rtol=1e-3, atol=0)
+
+
 def test_stopping_early_loses_no_more_than_the_light_left():
     voxels, features, decoder = random_field(64, "cpu", density=2)
     rays, peaks = random_rays(300, "cpu"), torch.zeros(len(voxels.corners))

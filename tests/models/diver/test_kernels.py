@@ -25,16 +25,17 @@ def contenders(operation, device):
 
 
 @pytest.mark.parametrize(
-    ("width", "count", "stop", "random", "density", "contracted"),
+    ("width", "count", "stop", "random", "density", "contracted", "smooth"),
     [
-        (64, 45, -1, False, 0.5, False),
-        (32, 33, 0.05, False, 1.5, False),
-        (32, 31, -1, True, 0.5, False),
-        (64, 20, 1e-3, False, 80, False),
-        (64, 20, 1e-3, False, 0.3, True),
+        (64, 45, -1, False, 0.5, False, False),
+        (32, 33, 0.05, False, 1.5, False, True),
+        (32, 31, -1, True, 0.5, False, True),
+        (64, 20, 1e-3, False, 80, False, False),
+        (64, 20, 1e-3, False, 4, False, True),
+        (64, 20, 1e-3, False, 0.3, True, True),
     ],
 )
-def test_march_and_its_gradients(device, width, count, stop, random, density, contracted):
+def test_march_and_its_gradients(device, width, count, stop, random, density, contracted, smooth):
     voxels, *field = (contracted_field if contracted else random_field)(width, device, density=density)
     rays = random_rays(count, device)
     jitter = torch.rand(count, device=device) if random else None
@@ -44,7 +45,7 @@ def test_march_and_its_gradients(device, width, count, stop, random, density, co
         features, decoder = (x.to(kind, copy=True).requires_grad_() for x in field)
         peaks = torch.zeros(len(voxels.corners), device=device)
         query = Query(voxels, features, decoder, *(x.to(kind) for x in rays), dtype, stop, jitter, stop > 0)
-        sums = march(query._replace(contracted=contracted), peaks)
+        sums = march(query._replace(contracted=contracted, smooth=smooth), peaks)
         ((torch.column_stack([*sums[:3], sums.moments]) * upstream).sum() + count * sums.sparsity).backward()
         results.append(
             sums._asdict() | {"peaks": peaks.double(), "features": features.grad, "decoder": decoder.grad}
@@ -54,8 +55,10 @@ def test_march_and_its_gradients(device, width, count, stop, random, density, co
         assert_close(*(result[name] for result in results), name, LUCK if name == "sparsity" else 1e-6)
 
 
-@pytest.mark.parametrize(("width", "contracted"), [(32, False), (64, False), (32, True)])
-def test_draw_matches_training(device, width, contracted):
+@pytest.mark.parametrize(
+    ("width", "contracted", "smooth"), [(32, False, False), (64, False, True), (32, True, True)]
+)
+def test_draw_matches_training(device, width, contracted, smooth):
     voxels, features, decoder = (contracted_field if contracted else random_field)(width, device)
     rays, folded = random_rays(40, device), fold_features(features, decoder).half()
     fused, plain, exact = (
@@ -67,13 +70,14 @@ def test_draw_matches_training(device, width, contracted):
                 dtype,
                 0.01,
                 contracted=contracted,
+                smooth=smooth,
             ),
         )
         for index, (draw, kind, dtype) in enumerate(contenders(voxels_torch.draw, device))
     )
     assert_close(fused, plain, exact)
     peaks = torch.zeros(len(voxels.corners), device=device)
-    query = Query(voxels, features, decoder, *rays, torch.float32, 0.01, contracted=contracted)
+    query = Query(voxels, features, decoder, *rays, torch.float32, 0.01, contracted=contracted, smooth=smooth)
     trained = voxels_torch.march(query, peaks)
     torch.testing.assert_close(fused, torch.column_stack(trained[:3]), rtol=0.01 * contracted, atol=5e-3)
 
@@ -134,11 +138,16 @@ def test_a_batch_that_misses_has_zero_gradients(device):
         assert not any(gradient.any() for gradient in torch.autograd.grad(total, leaves))
 
 
-def test_a_nan_reaches_the_pixel(device):
+@pytest.mark.parametrize("smooth", [False, True])
+def test_a_nan_reaches_the_pixel(device, smooth):
     voxels, features, decoder = random_field(32, device)
     rays = random_rays(4, device)
     for draw, _, dtype in contenders(voxels_torch.draw, device)[:2]:
-        assert draw(Query(voxels, features * torch.nan, decoder, *rays, dtype, 0.01)).isnan().any()
+        assert (
+            draw(Query(voxels, features * torch.nan, decoder, *rays, dtype, 0.01, smooth=smooth))
+            .isnan()
+            .any()
+        )
 
 
 def launch_common(arch):
@@ -148,17 +157,27 @@ def launch_common(arch):
 
 
 def launch_others(arch):
-    launch(32, torch.rand(100), "march", contracted=True)
+    launch(32, torch.rand(100), "march", contracted=True, smooth=False)
     launch(64, None, "draw", contracted=True)
-    launch(64, torch.rand(100), "hits")
+    launch(64, torch.rand(100), "hits", smooth=False)
 
 
-def launch(width, jitter, name, rectified=False, contracted=False):
+def launch(width, jitter, name, rectified=False, contracted=False, smooth=True):
     from fastnerf_kernels.diver import pack_triton, voxels_triton
 
     voxels, features, decoder = random_field(width, "cpu")
     decoder = pack_triton.pack(*Decoder(width).layers(), 1.0) if name == "march" else decoder.half()
-    rest = (decoder, *random_rays(100, "cpu"), torch.float16, 0.01, jitter, rectified, contracted)
+    rest = (
+        decoder,
+        *random_rays(100, "cpu"),
+        torch.float16,
+        0.01,
+        jitter,
+        rectified,
+        contracted,
+        False,
+        smooth,
+    )
     if name == "march":
         peaks = torch.zeros(len(voxels.corners))
         sums = voxels_triton.march(Query(voxels, features.requires_grad_(), *rest), peaks)
