@@ -21,10 +21,11 @@ class Recipe:
     rate: float  # the network's, at the schedule's peak
     stop: float  # transmittance at which a ray ends
     follow_error: bool = True  # draw more rays where the picture is worse
-    # Behind images with alpha and photographed surroundings, so that only empty space explains a clear
-    # pixel, and only an opaque surface any other.
     least_odds: float = 0.2  # that every tile gets besides its RMS error, as a share of the mean
     candidates: int = 1  # pixels of a tile, from which one is drawn by its contrast
+    fairness: float = 0.0  # a ray's weight is its tile's odds to minus this power; 1 would undo them
+    # Behind images with alpha and photographed surroundings, so that only empty space explains a clear
+    # pixel, and only an opaque surface any other.
     random_background: bool = True
     exposure_rate: float = 0.0  # of each photo's own gain, so that exposure drift is not learnt as fog
     # Share of the gains lost in 16 steps at the peak rate, which leaves smooth changes to the view direction.

@@ -27,7 +27,7 @@ from fastnerf.runs.run import Run
 from fastnerf.runs.tensors import Position, read_tensors, reading, section, write_tensors
 from fastnerf.scenes import Scene, load_scene
 
-FORMAT = 3
+FORMAT = 4
 MANIFEST, CAMERAS, MODEL, RESUME = (
     "run.json",
     "cameras.safetensors",
@@ -165,6 +165,10 @@ def _migrated(content: dict[str, Any]) -> dict[str, Any]:
         elif content["config"]["recipe"] == "fast":
             recipe |= {"first_octave": 0, "octave_step": 1}
             recipe.pop("tighten", None)
+    if content["format"] <= 3:
+        content["recipe"] |= {"fairness": 0} | (
+            {} if content["config"]["method"] == "nerf" else {"smooth": False}
+        )
     return content
 
 

@@ -81,7 +81,9 @@ class Batches:
         colour, alpha = (self.pixels[pixel] / 255).split([3, 1], dim=1)
         background = constant(self.space.background, self.device).expand_as(colour)
         background = (u[:, 3:6].float() if self.random_background else background).contiguous()
-        used = used if self.mask is None else used * self.mask[pixel]
+        odds = self.odds[tile]
+        undone = odds**-self.recipe.fairness
+        used = used * undone if self.mask is None else used * undone * self.mask[pixel]
         rgb = torch.lerp(background, colour, alpha)
         aimed = self.cameras.rays(view, xy + 0.5)
         rays, stops = self.space.rays(*aimed), None
@@ -89,7 +91,7 @@ class Batches:
             share = self.recipe.depth / (1 + step / max(self.recipe.depth_steps, 1))
             weight = (share * (self.error * self.area).sum()).clamp(min=self.recipe.least_depth) * alpha[:, 0]
             stops = self.prior.stops(view, (xy + 0.5) / self.cameras.sizes[view], aimed, rays, weight)
-        targets = Targets(rgb, background, used, self.odds[tile], view.int(), tile.int(), stops)
+        targets = Targets(rgb, background, used, odds * undone, view.int(), tile.int(), stops)
         return Batch(rays, u[:, 2].float(), targets)
 
     def of_step(self, step: int, reseed: Callable[[int], object]) -> Batch:
@@ -115,6 +117,7 @@ class Batches:
         if self.recipe.follow_error:
             distributed.average_([self.recent])
             errors, rays = (self.recent * distributed.size()).unbind(dim=1)
+            errors = errors * self.odds**self.recipe.fairness  # they were weighted
             self.error.lerp_(errors / rays.clamp(min=1), 1 - MEMORY**rays)
         self.recent.zero_()
         follow_error = early or self.recipe.follow_error
@@ -136,6 +139,8 @@ class Batches:
         Errors gather on edges, so a pixel's odds are the root of its contrast with its neighbours.
         """
         view, xy, pixel = self._locate(tile[:, None], u)
+        if u.shape[1] == 1:
+            return view[:, 0], xy[:, 0], pixel[:, 0], torch.ones_like(lot, dtype=torch.float32)
         width = self.cameras.sizes[view, 0]
         near = torch.stack([pixel, pixel - 1, pixel + 1, pixel - width, pixel + width])
         rgba = self.pixels.index_select(0, near.clamp_(0, len(self.pixels) - 1).flatten()) / 255

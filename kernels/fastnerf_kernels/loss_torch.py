@@ -14,7 +14,7 @@ class Targets(NamedTuple):
     rgb: Tensor  # [R, 3] the truth, over `background`
     background: Tensor  # [R, 3]
     used: Tensor  # [R] each ray's weight: about 1, and 0 for a masked pixel
-    odds: Tensor  # [R] of drawing this ray, relative to drawing uniformly
+    odds: Tensor  # [R] of drawing this ray, relative to drawing uniformly, as far as `used` leaves them
     view: Tensor  # [R]
     tile: Tensor  # [R]
     stops: Tensor | None = None  # [R, 4] see `misplacement`; None if no ray's depth is known

@@ -70,9 +70,10 @@ def test_a_batch_holds_the_pixels_that_its_rays_pass_through(scene):
         torch.testing.assert_close(rgb, pixel[:3] + (1 - pixel[3]) * background)
 
 
-@pytest.mark.parametrize("plain", [False, True])
-def test_rays_go_where_the_error_is_and_the_reported_error_stays_fair(scene, plain):
-    batches = Batches(load_scene(scene), 4096, replace(RECIPE, follow_error=not plain), CPU.device)
+@pytest.mark.parametrize(("plain", "fairness"), [(False, 0), (False, 0.5), (False, 1), (True, 0)])
+def test_rays_go_where_the_error_is_and_the_reported_error_stays_fair(scene, plain, fairness):
+    recipe = replace(RECIPE, follow_error=not plain, fairness=fairness)
+    batches = Batches(load_scene(scene), 4096, recipe, CPU.device)
     for _ in range(8):
         targets, reported = batches.draw().targets, torch.zeros(())
         loss_torch.note(
@@ -82,6 +83,9 @@ def test_rays_go_where_the_error_is_and_the_reported_error_stays_fair(scene, pla
     share = (targets.view == 0).float().mean()
     assert share == pytest.approx(1 / 6, abs=0.02) if plain else share > 0.4
     assert reported == pytest.approx(0.01, rel=0.15)
+    weighed = targets.used[targets.view == 0].sum() / targets.used.sum()
+    assert weighed == pytest.approx(1 / 6, abs=0.02) if fairness == 1 else weighed > 0.25 or plain
+    assert plain or batches.error[batches.view == 0].median() == pytest.approx(0.06, rel=0.05)
 
 
 def test_pixels_drawn_by_contrast_are_weighed_back_to_a_fair_sample(scene):

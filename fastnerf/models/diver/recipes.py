@@ -16,6 +16,9 @@ class DiverRecipe(Recipe):
 
     rate: float = 5e-3  # the decoder's
     stop: float = 1e-3
+    least_odds: float = 0.1
+    candidates: int = 4
+    fairness: float = 0.5
     feature_rate: float = 0.1
     by_rows: bool = True  # features train by RMSprop, with one mean square a vertex; otherwise by Adam
     generator_rate: float = 1e-3
@@ -77,6 +80,9 @@ def recipe(config: Config, space: Space) -> DiverRecipe:
         rate=5e-4,
         stop=0,
         follow_error=False,
+        least_odds=0.2,
+        candidates=1,
+        fairness=0,
         random_background=False,
         depth=0,
         shampoo=False,

@@ -18,6 +18,8 @@ from fastnerf.models.nerf.sampling import between
 from fastnerf.models.recipe import Recipe
 from fastnerf_kernels.nerf import field_torch, layout, penalty_torch, render_torch
 
+FIRST_NOISE = 0.3  # a network that starts near the identity trains as quickly as a residual one
+
 
 class FastNerf(Model):
     recipe: recipes.FastRecipe
@@ -28,6 +30,7 @@ class FastNerf(Model):
         super().__init__(config, space, backend, recipe)
         octaves = field_torch.Octaves(self.recipe.first_octave, self.recipe.octave_step)
         self.network = Network(config, space, True, math.log(self.recipe.first_density), octaves)
+        self.network.pass_through(FIRST_NOISE)
         self.network.fade(self.recipe.fade)
         self.occupancy = Occupancy(space, self.recipe, backend)
         self.register_buffer("strengths", torch.zeros(2), persistent=False)

@@ -33,6 +33,13 @@ class Network(nn.Module):
         self.biases["density" if config.view_dirs else "output"].data[-1] = density_bias
 
     @torch.no_grad()
+    def pass_through(self, noise: float) -> None:
+        """Make each hidden layer the identity, plus this share of its weights. ReLU passes it unchanged."""
+        for name in (*TRUNK[1:], "feature"):
+            if name in self.weights:
+                self.weights[name][-WIDTH:].mul_(noise).diagonal().add_(1)
+
+    @torch.no_grad()
     def fade(self, gain: float) -> None:
         """Scale the weights on each frequency of the positions by `gain` more than on the one before."""
         bands = gain ** torch.arange((len(self.weights["0"]) - 3) // 6)

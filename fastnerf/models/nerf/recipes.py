@@ -93,6 +93,7 @@ def fast(config: Config, space: Space) -> FastRecipe:
         rate=5e-3,
         least_odds=0.1,
         candidates=4,
+        fairness=0.5,
         stop=5e-3,
         cutoff=0.7,
         exposure_rate=exposure_rate(space),
