@@ -22,7 +22,9 @@ class DiverRecipe(Recipe):
     feature_rate: float = 0.1
     by_rows: bool = True  # features train by RMSprop, with one mean square a vertex; otherwise by Adam
     generator_rate: float = 1e-3
-    shampoo: bool = True  # for the decoder's matrices; otherwise plain Adam trains everything at `rate`
+    # For the decoder's matrices, with a rate of its own for each other part. Otherwise plain Adam trains
+    # everything at `rate`.
+    shampoo: bool = True
     # The rate rises over `warm_up` steps in each stage, holds for part of the budget, and falls to `floor`.
     warm_up: int = 20
     hold: float = 0.3
