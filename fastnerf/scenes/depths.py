@@ -51,6 +51,7 @@ def known_depths(views: Sequence[View], files: bool, stereo: bool, near: float) 
     if not points:
         return None
     log.info("Guessing depths from %d points in %d views.", sum(map(len, points.values())), len(points))
+    points = keypoints.shared(points, views)
     maps = _gathered(views, list(points), keypoints.SIDE, lambda i: keypoints.filled(points[i], views[i]))
     return Depths(maps, measured=False)
 

@@ -16,7 +16,11 @@ from fastnerf.scenes.stereo import match
 from fastnerf.scenes.survey import survey_thumbnails
 from fastnerf.scenes.thumbnails import Pinholes, distort
 
-FEWEST, MOST = 12, 600  # points in a view
+FEWEST = 12  # points in a view
+CELLS = 32  # along each side of an image; a view keeps one point in each
+CLOUD = 20_000  # the most points that the views lend each other
+GAP = 0.04  # in the image's size: a view borrows no point this near one of its own, which may hide it
+CROWD = 0.1  # likewise, the distance within which points share one vote
 REFERENCES, PATCHES = 48, 128
 RANKS = 0, 2, 5  # of the neighbours that stereo compares; wider apart than for a check, for finer depths
 PARALLAX = 0.005  # radians, RMS, by which a point's rays must differ
@@ -59,6 +63,23 @@ def matched(views: Sequence[View]) -> dict[int, Tensor]:
     return _enough(found)
 
 
+def shared(points: dict[int, Tensor], views: Sequence[View]) -> dict[int, Tensor]:
+    """With other views' points, where a view has none of its own. Few views find any on a bare wall."""
+    cameras, pinholes, placed = cameras_of(views), Pinholes.of(views), []
+    for index, rows in points.items():
+        origins, directions = cameras.rays(torch.tensor([index]), rows[:, :2] * cameras.sizes[index])
+        placed.append(origins + directions / rows[:, 2:])
+    every, found = torch.cat(placed), {}
+    cloud = every[evenly_spaced(len(every), CLOUD)].numpy()
+    for index, own in points.items():
+        (places,), (seen,) = pinholes[[index]].project(cloud)
+        depths = torch.from_numpy((cloud - pinholes.positions[index]) @ pinholes.matrices[index, 2])
+        places = (distort(places[seen], views[index]) + 1) / 2
+        rows = _thinned(torch.column_stack([places, 1 / depths[seen]]).float())
+        found[index] = torch.cat([own, rows[torch.cdist(rows[:, :2], own[:, :2]).amin(dim=1) > GAP]])
+    return found
+
+
 def filled(points: Tensor, view: View) -> Tensor:  # [N, 3] -> [SIDE, SIDE, 2] inverse depth and its error
     """Each cell fits a plane to the points that are near it and like it in colour."""
     smallest = view.photo.copies[max(view.photo.copies)]
@@ -73,8 +94,11 @@ def filled(points: Tensor, view: View) -> Tensor:  # [N, 3] -> [SIDE, SIDE, 2] i
     known, scale = torch.cat([points[:, :2], colours[y, x]], dim=1), points[:, 2].median()
     inverse = points[:, 2] / scale
     # A false match differs from most of its neighbours.
-    around = inverse[torch.cdist(known, known).topk(7, largest=False).indices].median(dim=1).values
+    apart = torch.cdist(known, known)
+    around = inverse[apart.topk(7, largest=False).indices].median(dim=1).values
     trust = 1 / (1 + ((inverse - around) / (0.1 * around + 0.02)) ** 4)
+    # A crowd of points on a textured object must not outvote a lone one on the bare floor behind it.
+    trust = trust / (-((apart / CROWD) ** 2)).exp().sum(dim=1)
     cells = cells.flatten(0, 1)
     squares = torch.cdist(cells, known).square_().add_(BLUR**2)
     weights = F.normalize(trust * squares**-3, p=1, dim=1)
@@ -92,6 +116,12 @@ def filled(points: Tensor, view: View) -> Tensor:  # [N, 3] -> [SIDE, SIDE, 2] i
 
 
 def _enough(found: dict[int, Tensor]) -> dict[int, Tensor]:
-    return {
-        i: rows[evenly_spaced(len(rows), MOST)].float() for i, rows in found.items() if len(rows) >= FEWEST
-    }
+    return {index: _thinned(rows.float()) for index, rows in found.items() if len(rows) >= FEWEST}
+
+
+def _thinned(rows: Tensor) -> Tensor:
+    """The point of median depth in each cell of the image, in the order given."""
+    cells = (rows[:, :2] * CELLS).floor() @ torch.tensor([1.0, CELLS])
+    order = torch.from_numpy(np.lexsort((rows[:, 2].numpy(), cells.numpy())))
+    counts = cells[order].unique_consecutive(return_counts=True)[1]
+    return rows[order[counts.cumsum(dim=0) - 1 - counts // 2].sort().values]

@@ -14,6 +14,7 @@ from fastnerf.core.backend import Backend
 from fastnerf.core.errors import UserError
 from fastnerf.runs import format as runs
 from fastnerf.scenes import keypoints
+from fastnerf.scenes.capture import cameras_of
 from fastnerf.training.batches import Batches
 from fastnerf.training.depth_prior import DepthPrior
 from fastnerf_kernels.loss_torch import misplacement
@@ -187,8 +188,9 @@ def test_held_out_files_change_nothing(tmp_path, depth_prior):
 
 
 @pytest.mark.parametrize("binary", [False, True])
-def test_colmaps_points_are_placed_by_the_training_views_alone(tmp_path, binary):
+def test_colmaps_points_are_placed_by_the_training_views_alone(tmp_path, binary, monkeypatch):
     """The model's own positions are unrelated to these, as are the held-out views' keypoints."""
+    monkeypatch.setattr(keypoints, "CELLS", 4000)  # no two share one
     shoot, points = Shoot(), np.random.default_rng(1).uniform(-0.5, 0.5, (40, 3))
     model = shoot.colmap(tmp_path) / "sparse/0"
     lines, truth = (model / "images.txt").read_text().splitlines(), []
@@ -211,6 +213,36 @@ def test_a_plane_is_filled_in_despite_false_matches(tmp_path):
     guess, error = keypoints.filled(torch.column_stack([places, inverse]), view).unbind(dim=2)
     truth = 1 + (torch.arange(64)[:, None] + 0.5) / 64
     assert ((guess - truth).abs() < 3 * error).float().mean() > 0.95 and error.median() < 0.04
+
+
+def test_a_view_borrows_points_where_it_has_none():
+    poses = dome(9)
+    views = fastnerf.scene_from_arrays([np.zeros((64, 64, 3), np.uint8)] * 9, poses, 64).splits["train"].views
+
+    def on_ground(view, places):
+        origins, directions = cameras_of(views).rays(torch.tensor([view]), 64 * places)
+        return torch.column_stack([places, -directions[:, 2] / origins[:, 2]]).float()
+
+    spread, corner = on_ground(5, torch.rand(400, 2)), on_ground(6, 0.5 + torch.rand(12, 2) / 10)
+    own, borrowed = keypoints.shared({5: spread[spread[:, 2] > 0], 6: corner}, views)[6].tensor_split([12])
+    assert own.equal(corner) and len(borrowed) > 100
+    assert torch.cdist(borrowed[:, :2], own[:, :2]).min() > keypoints.GAP
+    torch.testing.assert_close(borrowed, on_ground(6, borrowed[:, :2]), atol=1e-4, rtol=1e-3)
+
+
+def test_a_crowd_of_points_does_not_pull_a_bare_wall_forward():
+    view = (
+        fastnerf.scene_from_arrays([np.zeros((64, 64, 3), np.uint8)] * 9, dome(9), 64)
+        .splits["train"]
+        .views[0]
+    )
+    wall = torch.cartesian_prod(*[torch.linspace(0, 1, 4)] * 2, torch.tensor([0.2]))
+
+    def beside(count):
+        crowd = torch.column_stack([0.47 + 0.06 * torch.rand(count, 2), torch.ones(count)])
+        return keypoints.filled(torch.cat([wall, crowd]), view)[32, 12, 0].item()
+
+    assert beside(500) == pytest.approx(beside(10), abs=0.03)
 
 
 def test_points_around_a_cut_out_object_do_not_place_it():

@@ -62,13 +62,16 @@ def _of_photographs(config: Config, space: Space) -> DiverRecipe:
     Photos get no gains of their own. Exposure drifts with the viewpoint, so the decoder can learn it, and new
     views then match their neighbours.
     """
+    # Few photos see any one part of a walk-around's surroundings, so it needs more holding down.
+    of_space: dict[str, dict] = {
+        "forward": {"smoothing": 0.2, "nearness": 1e-2, "last_blur": 0.1},
+        "unbounded": {"smoothing": 0.5, "nearness": 3e-2, "last_blur": 0.2, "least_depth": 6e-4},
+    }
     return DiverRecipe(
         eighth=(config.grid or 0) > 128,
-        smoothing=0.2,
         spread=2e-2,
-        nearness=1e-2 if space.kind == "forward" else 5e-3,
         first_blur=1.0,
-        last_blur=0.1,
+        **of_space[space.kind],
         # The distance has no end of faint voxels, and this many make a file of under 100 MB.
         most_vertices=int(2.5e6 * max((config.grid or 0) / WIDEST[space.kind], 1) ** 2),
     )
