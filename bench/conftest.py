@@ -14,6 +14,8 @@ from fastnerf.core import backend as backends
 
 def pytest_addoption(parser):
     parser.addoption("--seconds", type=float, help="training budget of each time-to-quality run")
+    parser.addoption("--steps", type=int, help="the same in steps")
+    parser.addoption("--batch-rays", type=int, help="of those runs")
     parser.addoption("--downscale", type=int, help="of those runs' images; by default 4 on a CPU")
     parser.addoption("--tiny", action="store_true", help="shrink every input, to rehearse")
 

@@ -19,20 +19,21 @@ from fastnerf.runs.check import checked
 from fastnerf.runs.run import Run
 from fastnerf.training.loop import Trainer
 
-MARKS = (
-    0.03,
-    0.06,
-    0.12,
-    0.25,
-    0.4,
-    0.6,
-    0.8,
-    1,
-)  # shares of the budget at which the clock stops for scoring
+# Shares of the budget at which the clock stops for scoring.
+MARKS = 0.03, 0.06, 0.12, 0.25, 0.4, 0.6, 0.8, 1
 
 
 def score(run, split, views):
     return fmean(psnr(*compare(run, split, index)) for index in evenly_spaced(len(split), views))
+
+
+def holes(run, split, views):
+    """The share of the object's pixels that are drawn nearly clear, as a pruned thin part's would be."""
+    opacities = [
+        run.render_view(split.cameras, index).opacity[split.image(index)[..., 3] > 0.5]
+        for index in evenly_spaced(len(split), views)
+    ]
+    return float((torch.cat(opacities) < 0.1).float().mean())
 
 
 @pytest.mark.quality
@@ -41,13 +42,13 @@ def test_time_to_quality(benchmark, request, backend, data, tiny, name):
     rival = name == "nerfacc_recipe"
     if rival and not (backend.gpu or tiny):
         pytest.skip("its settings are for a GPU")
-    seconds = request.config.getoption("--seconds")
-    downscale = request.config.getoption("--downscale") or (40 if tiny else 1 if backend.gpu else 4)
+    option = request.config.getoption
     config = Config(
         method="nerf" if rival else name,
-        seconds=seconds,
-        downscale=downscale,
-        batch_rays=64 if rival else None,
+        seconds=option("--seconds"),
+        steps=option("--steps"),
+        downscale=option("--downscale") or (40 if tiny else 1 if backend.gpu else 4),
+        batch_rays=64 if rival else option("--batch-rays"),
     )
     kind, backend = (
         (NerfaccRecipe, replace(backend, fused=False)) if rival else (model_class(config), backend)
@@ -93,6 +94,7 @@ def test_time_to_quality(benchmark, request, backend, data, tiny, name):
         skipped_steps=int(trainer.optimizer.skipped),
         test_psnr=score(run, test, views),
         test_views=views,
+        holes=holes(run, test, min(views, 5)),
         model_bytes=sum(tensor.nbytes for tensor in trainer.model.export().values()),
         peak_bytes=peak.bytes,
         curve=curve,
