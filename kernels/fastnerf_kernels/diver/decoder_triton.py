@@ -92,7 +92,7 @@ def optical_depth(raw_tau: tl.tensor, length: tl.tensor, SMOOTH: tl.constexpr) -
     """And its derivative by the raw density."""
     tau, slope = relu(raw_tau), tl.where(raw_tau > 0, 1.0, 0.0)
     if SMOOTH:
-        grown = tl.exp(STEEPNESS * tl.minimum(tau, SOLID, propagate_nan=tl.PropagateNan.ALL))
+        grown = tl.exp(tl.minimum(tau, SOLID, propagate_nan=tl.PropagateNan.ALL) * STEEPNESS)
         slope = tl.where(tau > SOLID, 0.0, slope * grown * (length * HAZE * STEEPNESS))
         tau = (grown - 1) * (length * HAZE)
     return tau, slope
