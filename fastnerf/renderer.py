@@ -1,6 +1,7 @@
 """NeRF as a `torch.nn.Module`, for training loops of your own. docs/renderer.md is its manual."""
 
 import copy
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
@@ -56,9 +57,10 @@ class Renderer(nn.Module):
             Space(lower=corners[:3], upper=corners[3:]),
             backend.Backend(torch.device("cpu")),
         )
-        model = FastNerf(self.config, self.space, self.backend)
-        self.network: Network = model.network
-        self.occupancy: Occupancy | None = model.occupancy
+        # The paper's encoding and initial weights suit any optimiser. The fast recipe's need its own.
+        recipe = FastNerf.resolve(self.config, self.space)
+        self.network = Network(self.config, self.space, True, math.log(recipe.first_density))
+        self.occupancy: Occupancy | None = Occupancy(self.space, recipe, self.backend)
         self.bands: Tensor | None = None  # [pos_freqs] scales each frequency of the positions' encoding
         self._chosen: dict[torch.device, backend.Backend] = {}
 
@@ -129,11 +131,12 @@ class Renderer(nn.Module):
         return -F.normalize(torch.cat(slopes), dim=1)
 
     def get_extra_state(self) -> dict[str, Any]:
-        return {"space": asdict(self.space), "recipe": self.config.recipe, "bands": self.bands}
+        meaning = asdict(self.space), self.config.recipe, tuple(self.network.octaves)
+        return {"meaning": meaning, "bands": self.bands}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         """Called before the network and the grid are loaded."""
-        if (state["space"], state["recipe"]) != (asdict(self.space), self.config.recipe):
+        if state["meaning"] != self.get_extra_state()["meaning"]:
             raise UserError(
                 "That state is of a Renderer with another box or run. Make this one in the same way."
             )

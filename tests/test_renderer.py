@@ -131,6 +131,9 @@ def test_a_saved_state_loads_only_where_it_means_the_same(tmp_path):
     assert torch.equal(other(*batch).rgb, renderer(*batch).rgb)
     with pytest.raises(UserError, match="another box"):
         Renderer((-1, -1, -1, 1, 1, 1), pos_freqs=3).load_state_dict(renderer.state_dict())
+    other.network.octaves = field_torch.Octaves(2.0, 0.75)  # as a run's may be
+    with pytest.raises(UserError, match="another box or run"):
+        other.load_state_dict(renderer.state_dict())
 
 
 def test_autocast_and_empty_batches_change_nothing():
