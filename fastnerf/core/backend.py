@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import psutil
 import torch
@@ -21,7 +21,6 @@ from fastnerf.core import requirements
 from fastnerf.core.errors import UserError
 
 log = logging.getLogger(__name__)
-Operation = TypeVar("Operation", bound=Callable)
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 
 
@@ -36,7 +35,7 @@ class Backend:
     def gpu(self) -> bool:
         return self.device.type == "cuda"
 
-    def op(self, definition: Operation) -> Operation:
+    def op[Operation: Callable](self, definition: Operation) -> Operation:
         """The definition itself or, when fused, its twin."""
         if not self.fused:
             return definition

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,8 +11,6 @@ from torch import Tensor
 
 from fastnerf.core import peers
 from fastnerf.core.errors import UserError
-
-T = TypeVar("T")
 
 
 def start() -> None:
@@ -30,12 +28,12 @@ def rank() -> int:
     return dist.get_rank() if size() > 1 else 0
 
 
-def share(items: Sequence[T]) -> Sequence[T]:
+def share[T](items: Sequence[T]) -> Sequence[T]:
     """This process's items."""
     return items[rank() :: size()]
 
 
-def collect(results: list[T]) -> list[T]:
+def collect[T](results: list[T]) -> list[T]:
     """Every process's results for its `share`, in the order of the items."""
     if size() == 1:
         return results
@@ -45,7 +43,7 @@ def collect(results: list[T]) -> list[T]:
     return [parts[index % size()][index // size()] for index in range(sum(map(len, parts)))]
 
 
-def on_first(work: Callable[[], T]) -> T:
+def on_first[T](work: Callable[[], T]) -> T:
     """Run `work` in the first process only. All get its result, or its UserError."""
     if size() == 1:
         return work()

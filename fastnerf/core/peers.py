@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -28,7 +29,7 @@ _blocks: list[object] = []  # the `needed` blocks that are open, outermost first
 def watch() -> None:
     """Every process calls this once, after joining the others."""
     global group
-    group = dist.new_group(backend="gloo", timeout=timedelta(days=30))
+    group = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timedelta(days=30)))
     threading.Thread(target=_exit_when_stranded, daemon=True).start()
     atexit.register(_leave)
 

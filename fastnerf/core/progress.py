@@ -5,13 +5,11 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
 
 import rich.console
 import rich.progress
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 LINE_SECONDS = 10  # between plain lines
 
 
@@ -27,7 +25,7 @@ def muted() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def track(items: Sequence[T], label: str) -> Iterator[T]:
+def track[T](items: Sequence[T], label: str) -> Iterator[T]:
     """The items, with a bar on a terminal and otherwise a line in the log now and then."""
     if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
         yield from rich.progress.track(

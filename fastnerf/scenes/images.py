@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -19,7 +19,6 @@ from pillow_heif import register_heif_opener
 from fastnerf.core.errors import UserError
 
 Size = tuple[int, int]  # width, height
-T = TypeVar("T")
 MAX_THREADS = 16  # each holds one decoded image
 MAX_IMAGES = 50_000
 MAX_PIXELS = 160_000_000  # in one image
@@ -223,7 +222,7 @@ class Folders:
         return None if position is None else self.files(folder)[position]
 
 
-def in_threads(work: Callable[[int], T], indices: Iterable[int]) -> list[T]:
+def in_threads[T](work: Callable[[int], T], indices: Iterable[int]) -> list[T]:
     with ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS)) as pool:
         return list(pool.map(work, indices))
 

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Self, TypeVar
+from typing import Self
 
 from fastnerf.core import distributed
 from fastnerf.core.errors import UserError
@@ -16,7 +16,6 @@ from fastnerf.training.monitor import Reporter
 from fastnerf.training.preparation import Save
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 SAVE_SECONDS = 20  # leaves room for a slow step and the save itself, so that saves are under 30 s apart
 REPORT_SECONDS = 0.5
 VALIDATION_SHARE, VALIDATION_STEPS = 0.05, 50  # of the budget between validations, and the fewest steps
@@ -93,6 +92,6 @@ class Records:
             self.saver.save(finished)
         self.reporter.thumbnail()
 
-    def _off_the_clock(self, work: Callable[[], T]) -> T:
+    def _off_the_clock[T](self, work: Callable[[], T]) -> T:
         with self.trainer.clock.stopped():
             return distributed.on_first(work)
