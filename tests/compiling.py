@@ -14,7 +14,7 @@ from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
-SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
+SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 PRODUCTS = {"wgmma.mma_async": "HGMMA", "tcgen05.mma": "UTCMMA", "mma.sync": "HMMA"}
 
 
