@@ -65,7 +65,7 @@ def tiling(request, device):
     ("rays", "length", "noise", "settings"),
     [
         (19, 17, False, {}),
-        (3, 70, True, {"smooth": True, "kind": "unbounded"}),
+        (11, 70, True, {"smooth": True, "kind": "unbounded"}),
         (8, 16, False, {"pos_freqs": 0, "dir_freqs": 0}),
         (7, 15, True, {"pos_freqs": 5, "view_dirs": False}),
         (9, 9, False, {"pos_freqs": 15, "dir_freqs": 6}),
