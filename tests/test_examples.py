@@ -43,14 +43,14 @@ def test_depth_supervision(example):
 
 def test_the_default_recipe_learns_the_built_in_scene_and_a_camera_is_found_in_it(example, tmp_path):
     scene = write_blender(tmp_path / "scene", size=50, views=60)
-    run = fastnerf.fit(scene, tmp_path / "run", steps=400, batch_rays=256)
+    run = fastnerf.fit(scene, tmp_path / "run", steps=300, batch_rays=192)
     assert fastnerf.evaluate(run, views=2).psnr > 24
     # So rough a model fits a true photo best from a degree away, so the photo is one that it draws itself.
     rgb, _, opacity = run.render_view(run.cameras["test"], 0)
     alpha = opacity[..., None]
     rgba = torch.cat([(rgb - 1 + alpha) / alpha.clamp(min=1e-6), alpha], dim=2)
     iio.imwrite(scene / "test/r_0.png", (255 * rgba.clamp(0, 1)).round().byte().numpy())
-    assert example("camera_pose.py", run.folder, 120)[0] < 0.5
+    assert example("camera_pose.py", run.folder, 80)[0] < 0.5
 
 
 def test_a_camera_is_found_in_lego(example, data, tmp_path):
