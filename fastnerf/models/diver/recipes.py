@@ -63,14 +63,15 @@ def _of_photographs(config: Config, space: Space) -> DiverRecipe:
     views then match their neighbours.
     """
     # Few photos see any one part of a walk-around's surroundings, so it needs more holding down.
+    # Elsewhere a lasting blur would leave a reflection no explanation but a hole in the glossy surface.
+    blur = {"first_blur": 1.0, "last_blur": 0.2}
     of_space: dict[str, dict] = {
-        "forward": {"smoothing": 0.2, "nearness": 1e-2, "last_blur": 0.1},
-        "unbounded": {"smoothing": 0.5, "nearness": 3e-2, "last_blur": 0.2, "least_depth": 6e-4},
+        "forward": {"smoothing": 0.2, "nearness": 1e-2, "least_depth": 3e-4, "first_blur": 0.3},
+        "unbounded": {"smoothing": 0.5, "nearness": 3e-2, "least_depth": 6e-4, **blur},
     }
     return DiverRecipe(
         eighth=(config.grid or 0) > 128,
         spread=2e-2,
-        first_blur=1.0,
         **of_space[space.kind],
         # The distance has no end of faint voxels, and this many make a file of under 100 MB.
         most_vertices=int(2.5e6 * max((config.grid or 0) / WIDEST[space.kind], 1) ** 2),
