@@ -3,11 +3,13 @@
 import json
 import os
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
+from bench.fp16 import summed_in_fp32
 from bench.machine import describe, peak_memory, synchronize
 from fastnerf.core import backend as backends
 
@@ -17,6 +19,7 @@ def pytest_addoption(parser):
     parser.addoption("--steps", type=int, help="the same in steps")
     parser.addoption("--batch-rays", type=int, help="of those runs")
     parser.addoption("--downscale", type=int, help="of those runs' images; by default 4 on a CPU")
+    parser.addoption("--fp16", action="store_true", help="on a CPU, round as a GPU does")
     parser.addoption("--tiny", action="store_true", help="shrink every input, to rehearse")
 
 
@@ -25,9 +28,14 @@ def pytest_benchmark_update_machine_info(config, machine_info):
 
 
 @pytest.fixture(scope="session")
-def backend():
+def backend(request):
     """The fastest that this machine has."""
-    return backends.choose()
+    fastest = backends.choose()
+    if fastest.gpu or not request.config.getoption("--fp16"):
+        yield fastest
+        return
+    with summed_in_fp32():
+        yield replace(fastest, dtype=torch.float16)
 
 
 @pytest.fixture(scope="session")

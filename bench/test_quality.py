@@ -78,6 +78,7 @@ def test_time_to_quality(benchmark, request, backend, data, tiny, name):
             curve.append(
                 {"seconds": trainer.seconds, "step": trainer.step, "psnr": score(run, test, 1 if tiny else 3)}
             )
+            print(curve[-1], flush=True)  # with `-s`, a long run shows how it goes
 
     benchmark.group = "time to quality (these times include scoring)"
     with peak_memory() as peak:
@@ -94,6 +95,7 @@ def test_time_to_quality(benchmark, request, backend, data, tiny, name):
         skipped_steps=int(trainer.optimizer.skipped),
         test_psnr=score(run, test, views),
         test_views=views,
+        train_psnr=score(run, scene.splits["train"], min(views, 5)),
         holes=holes(run, test, min(views, 5)),
         model_bytes=sum(tensor.nbytes for tensor in trainer.model.export().values()),
         peak_bytes=peak.bytes,
