@@ -29,6 +29,10 @@ from fastnerf.scenes.masks import check_shape, find_masks
 
 log = logging.getLogger(__name__)
 MIN_IMAGES = 3
+LOOKALIKE = (
+    "Two sides of the subject seem to look alike. Take smaller steps, name the photos in order, and keep "
+    "some of the surroundings in view."
+)
 STAGE = re.compile(r"stage (\d+) (.+)")
 STEP = re.compile(r"Processed file|Processing block|Registering image")  # in COLMAP's log
 
@@ -86,7 +90,11 @@ def estimate_poses(
             "; ".join(f"{len(names)}/{total} in model {i}" for i, names in enumerate(models)) or f"0/{total}"
         )
         if not models or too_few(len(models[0]), total):
-            raise UserError(f"Too few images of {source} could be registered: {tally}. {CAPTURE_ADVICE}")
+            advice = LOOKALIKE if result["creases"] else CAPTURE_ADVICE
+            raise UserError(f"Too few images of {source} could be registered: {tally}. {advice}")
+        if result["creases"] and (len(models[0]) < total or not result["sound"]):
+            creases = [f"{originals[a]} and {originals[b]}" for a, b in result["creases"]]
+            log.warning("Check the cameras round %s. %s", some(creases), LOOKALIKE)
         if any(set(other) - set(models[0]) for other in models[1:]):
             log.warning("The images fell into separate models (%s); keeping the first.", tally)
         left_out = sorted(originals.keys() - set(models[0]))

@@ -7,10 +7,11 @@ import json
 import math
 import signal
 import sys
-from itertools import combinations
+from itertools import combinations, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pycolmap
 
 FEATURE_SIDE = 1600  # the most pixels along an image's longer side
@@ -21,6 +22,9 @@ WELL_SHARED = 10  # images of one camera that suffice to fit its whole lens
 ENOUGH = 0.95  # the share registered at which starting over is not worth its time
 MAX_EXHAUSTIVE = 400  # images; the time grows with their square
 MAX_LEFT = 40  # unplaced images that are matched with every other
+FOLD = math.radians(60)  # by which a model may turn two cameras further apart than their own matches do
+DRIFT = math.radians(20)  # that unfolding may add between two cameras that truly match
+UNFOLDINGS = 3
 # Fewer and looser adjustments than COLMAP's while the model grows; a full one follows.
 MAPPING = {
     "random_seed": 0,
@@ -52,14 +56,22 @@ EFFORTS = (
 )
 
 
+class Attempt(NamedTuple):
+    models: list[pycolmap.Reconstruction]  # the largest first
+    creases: list[tuple[str, str]]  # that it had at first; see `_unfold`
+    sound: bool  # whether none is left
+
+
 def reconstruct(job: dict[str, Any], scratch: Path) -> None:
     names = sorted(name for group in job["groups"] for name in group["names"])
     pycolmap.set_random_seed(0)
-    models: list[pycolmap.Reconstruction] = []
+    attempts: list[Attempt] = []
     for index, effort in enumerate(EFFORTS):
-        if _size(models) < ENOUGH * len(names):
-            (folder := scratch / str(index)).mkdir()
-            models = max(models, _attempt(job, names, effort, folder), key=_size)
+        (folder := scratch / str(index)).mkdir()
+        attempts.append(_attempt(job, names, effort, folder))
+        if _size(attempts[-1].models) >= ENOUGH * len(names) and attempts[-1].sound:
+            break
+    models, _, sound = max(attempts, key=lambda x: (x.sound, _size(x.models)))
     registered = [sorted(model.images[i].name for i in model.reg_image_ids()) for model in models]
     if models:
         _stage("Refining", 1)
@@ -71,13 +83,12 @@ def reconstruct(job: dict[str, Any], scratch: Path) -> None:
         models[0].update_point_3d_errors()
         models[0].write(job["model"])
     error = models[0].compute_mean_reprojection_error() if models else None
-    (scratch / "result.json").write_text(json.dumps({"models": registered, "error": error}))
+    creases = sorted({crease for attempt in attempts for crease in attempt.creases})
+    result = {"models": registered, "error": error, "creases": creases, "sound": sound}
+    (scratch / "result.json").write_text(json.dumps(result))
 
 
-def _attempt(
-    job: dict[str, Any], names: list[str], effort: Effort, scratch: Path
-) -> list[pycolmap.Reconstruction]:
-    """Models of the images, the largest first."""
+def _attempt(job: dict[str, Any], names: list[str], effort: Effort, scratch: Path) -> Attempt:
     database = scratch / "database.db"
     _extract(job, effort, database)
     matched: set[tuple[int, int]] = set()
@@ -114,7 +125,55 @@ def _attempt(
         (start := scratch / "start").mkdir()
         models[0].write(start)
         models = max(models, place("Matching the images left over", pairs, start)[:1] + models[1:], key=_size)
-    return models
+    creases, false = _unfold(models, database)
+    first = creases
+    for _ in range(UNFOLDINGS):
+        if false:
+            with pycolmap.Database.open(database) as opened:
+                for pair in false:
+                    opened.delete_two_view_geometry(*pair)
+            models = place("", set())
+            creases, false = _unfold(models, database)
+    return Attempt(models, first, not creases)
+
+
+def _unfold(
+    models: list[pycolmap.Reconstruction], database: Path
+) -> tuple[list[tuple[str, str]], list[tuple[int, int]]]:
+    """The creases of the largest model, by name, and the matched pairs that fold it, by id.
+
+    Where two sides of a subject look alike, the photos of both land on one. At a crease, consecutive photos
+    match as well as is usual, and yet face far apart. Turning each stretch by its crease's own matches shows
+    where the cameras really faced.
+    """
+    if not models:
+        return [], []
+    images = sorted((models[0].images[i] for i in models[0].reg_image_ids()), key=lambda image: image.name)
+    placed = {image.image_id: image.cam_from_world().rotation for image in images}
+    unfolded, correction, creases = dict(placed), pycolmap.Rotation3d(), []
+    with pycolmap.Database.open(database) as opened:
+        pairs = [pycolmap.pair_id_to_image_pair(x) for x in opened.read_two_view_geometry_num_inliers()[0]]
+        steps = [opened.read_two_view_geometry(a, b) for a, b in pairwise(placed)]
+        usual = np.median([len(step.inlier_matches) for step in steps])  # none, unless the names are in order
+        for (a, b), step in zip(pairwise(placed), steps):
+            apart = placed[a].angle_to(placed[b])
+            if apart > FOLD and 0 < usual / 4 <= len(step.inlier_matches):
+                pycolmap.estimate_two_view_geometry_pose(*_view(opened, a), *_view(opened, b), step)
+                if (move := step.cam2_from_cam1) and apart > move.rotation.angle() + FOLD:
+                    creases.append((models[0].images[a].name, models[0].images[b].name))
+                    correction = placed[b].inverse() * move.rotation * unfolded[a]
+            unfolded[b] = placed[b] * correction
+    return creases, [
+        (a, b)
+        for a, b in pairs
+        if {a, b} <= placed.keys()
+        and unfolded[a].angle_to(unfolded[b]) > placed[a].angle_to(placed[b]) + DRIFT
+    ]
+
+
+def _view(database: pycolmap.Database, image: int) -> tuple[pycolmap.Camera, np.ndarray]:
+    """Its keypoints, with its lens as first guessed: a fold distorts the model's."""
+    return database.read_camera(database.read_image(image).camera_id), database.read_keypoints(image)[:, :2]
 
 
 def _extract(job: dict[str, Any], effort: Effort, database: Path) -> None:

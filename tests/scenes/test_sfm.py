@@ -13,8 +13,8 @@ from fastnerf.core.errors import UserError
 from fastnerf.scenes import needs_poses
 from fastnerf.scenes.sfm import estimate_poses
 from fastnerf.scenes.video import extract_frames
-from tests.scenes.corner import photograph, walk
-from tests.scenes.writers import assert_names, noise, save, whole
+from tests.scenes.corner import can, photograph, walk
+from tests.scenes.writers import assert_names, look_at, noise, save, whole
 
 pytest.importorskip("pycolmap")
 POSES = walk(6)
@@ -28,9 +28,9 @@ def write_video(path, frames):
     writer.close()
 
 
-def assert_true_cameras(root):
+def assert_true_cameras(root, poses=POSES):
     """Distances between cameras are right up to one scale."""
-    found, true = whole(root).cameras.poses[..., 3].numpy(), np.array(POSES)[:, :3, 3]
+    found, true = whole(root).cameras.poses[..., 3].numpy(), np.array(poses)[:, :3, 3]
     found, true = (np.linalg.norm(x[:, None] - x, axis=2) for x in (found, true))
     np.testing.assert_allclose(found / found.max(), true / true.max(), atol=0.03)
 
@@ -50,6 +50,16 @@ def test_photos_become_a_scene_that_can_move(tmp_path, capsys):
     moved = (tmp_path / "scene").rename(tmp_path / "moved")
     assert_true_cameras(moved)
     assert json.loads((moved / "registration.json").read_text())["unregistered"] == ["lens cap.jpg"]
+
+
+def test_sides_that_look_alike_are_told_apart(tmp_path):
+    angles = np.radians(np.arange(0, 250, 14))
+    heights = 0.5 * (angles - 2) + 0.3 * np.sin(5 * angles)
+    poses = [look_at([5 * np.cos(a), 5 * np.sin(a), z]) for a, z in zip(angles, heights)]
+    for index, pose in enumerate(poses):
+        save(tmp_path / "photos" / f"{index:02}.png", can(pose))
+    assert not estimate_poses(tmp_path / "photos", tmp_path / "scene").unregistered
+    assert_true_cameras(tmp_path / "scene", poses)
 
 
 def test_a_video_gives_its_sharpest_frames(tmp_path):
