@@ -93,8 +93,8 @@ def estimate_poses(
             advice = LOOKALIKE if result["creases"] else CAPTURE_ADVICE
             raise UserError(f"Too few images of {source} could be registered: {tally}. {advice}")
         if result["creases"] and (len(models[0]) < total or not result["sound"]):
-            creases = [f"{originals[a]} and {originals[b]}" for a, b in result["creases"]]
-            log.warning("Check the cameras round %s. %s", some(creases), LOOKALIKE)
+            creases = [f"{originals[a]} to {originals[b]}" for a, b in result["creases"]]
+            log.warning("Check the cameras from %s. %s", some(creases), LOOKALIKE)
         if any(set(other) - set(models[0]) for other in models[1:]):
             log.warning("The images fell into separate models (%s); keeping the first.", tally)
         left_out = sorted(originals.keys() - set(models[0]))
